@@ -1,0 +1,147 @@
+/* A step is a release store to this rank's flag and an acquire poll of each peer's.
+ * A wait spins, then yields, then sleeps on the doorbell of the peer it waits for. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include "sync.h"
+
+#include <limits.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+enum {
+    POLLS_PER_LOOK = 32,   /* a spin reads the clock once in this many polls */
+    BLOCK_NS = 5000,       /* the host is told after this long */
+    SPIN_NS = 50000,       /* a yield can cost a whole time slice, so a running peer gets this long */
+    YIELD_NS = 500000,     /* a sleep costs tens of microseconds to wake from */
+    NAP_NS = 10000000,     /* nobody rings for an abort, so a sleeper looks this often */
+    INTERRUPT_NS = 20000000,
+};
+
+typedef struct {
+    int polls; /* left before the next look at the clock */
+    uint64_t started_ns;
+    uint64_t asked_ns; /* how far into the wait the host was last asked about interrupts */
+    bool crowded;
+} wait_state;
+
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static inline bool has_posted(const sc_engine *engine, int peer) {
+    return atomic_load_explicit(&inbox(engine, peer)->step, memory_order_acquire) == engine->step;
+}
+
+static inline void publish_core(sc_engine *engine) {
+    _Atomic int *published = &engine->doorbells[engine->rank]->core;
+    int core = sched_getcpu() + 1;
+    if (atomic_load_explicit(published, memory_order_relaxed) != core)
+        atomic_store_explicit(published, core, memory_order_relaxed);
+}
+
+/* Spinning would keep such a peer from running. */
+static bool peer_shares_core(const sc_engine *engine) {
+    int core = atomic_load_explicit(&engine->doorbells[engine->rank]->core, memory_order_relaxed);
+    for (int peer = 0; peer < engine->world; peer++)
+        if (peer != engine->rank && atomic_load_explicit(&engine->doorbells[peer]->core, memory_order_relaxed) == core)
+            return true;
+    return false;
+}
+
+/* This fence and the one in nap_on make sure that either the sleeper sees the flag or this sees the
+ * sleeper. It comes after the first polls, when the flag has left the store buffer and it is cheap. */
+static inline void wake_sleepers(sc_engine *engine) {
+    _Atomic uint32_t *ring = &engine->doorbells[engine->rank]->ring;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(ring, memory_order_relaxed) % 2) {
+        atomic_fetch_add(ring, 1);
+        syscall(SYS_futex, ring, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    }
+}
+
+static void nap_on(sc_engine *engine, int peer, uint64_t limit_ns) {
+    _Atomic uint32_t *ring = &engine->doorbells[peer]->ring;
+    uint32_t seen = atomic_fetch_or(ring, 1) | 1;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (has_posted(engine, peer)) return;
+    struct timespec nap = {.tv_nsec = limit_ns < NAP_NS ? (long)limit_ns : NAP_NS};
+    syscall(SYS_futex, ring, FUTEX_WAIT, seen, &nap, NULL, 0);
+}
+
+/* Lets time pass in the way that suits how long the wait has lasted. Returns 0 or a reason to give up. */
+static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_state *wait) {
+    uint64_t now = now_ns();
+    if (!wait->started_ns) {
+        wait->started_ns = now;
+        wait->crowded = peer_shares_core(engine);
+        wake_sleepers(engine);
+    }
+    uint64_t waited = now - wait->started_ns;
+    if (waited >= BLOCK_NS || wait->crowded) engine->host->will_block(engine->host);
+    if (waited < SPIN_NS && !wait->crowded) {
+        wait->polls = POLLS_PER_LOOK;
+        return 0;
+    }
+
+    if (atomic_load_explicit(word_at(engine->control, SC_CONTROL_ABORT), memory_order_acquire)) return SC_FAULT_STOPPED;
+    if (waited >= engine->timeout_ns) return SC_FAULT_TIMEOUT;
+    if (waited - wait->asked_ns >= INTERRUPT_NS) {
+        wait->asked_ns = waited;
+        if (engine->host->interrupted(engine->host)) return SC_FAULT_INTERRUPTED;
+    }
+    if (waited < YIELD_NS)
+        sched_yield();
+    else
+        nap_on(engine, peer, engine->timeout_ns - waited);
+    return 0;
+}
+
+static bool record_missing(sc_engine *engine) {
+    bool any = false;
+    for (int peer = 0; peer < engine->world; peer++) {
+        if (has_posted(engine, peer)) continue;
+        atomic_store_explicit(word_at(engine->record, SC_RECORD_MISSING) + peer, 1, memory_order_relaxed);
+        any = true;
+    }
+    return any;
+}
+
+int sc_step(sc_engine *engine) {
+    sc_mailbox *mine = outbox(engine);
+    mine->signature = engine->signature;
+    atomic_store_explicit(&mine->step, ++engine->step, memory_order_release);
+    publish_core(engine);
+
+    wait_state wait = {.polls = POLLS_PER_LOOK / 4};
+    bool agreed = true;
+    for (int peer = 0; peer < engine->world; peer++) {
+        if (peer == engine->rank) continue;
+        while (!has_posted(engine, peer)) {
+            if (wait.polls > 0) {
+                wait.polls--;
+                relax();
+                continue;
+            }
+            int fault = back_off(engine, peer, &wait);
+            /* A deadline is void if everyone has come after all: this rank may be the one that was held up. */
+            if (fault && (record_missing(engine) || fault == SC_FAULT_INTERRUPTED)) return fault;
+        }
+        agreed &= inbox(engine, peer)->signature == engine->signature;
+    }
+    if (!wait.started_ns) wake_sleepers(engine);
+    return agreed ? 0 : SC_FAULT_MISMATCH;
+}

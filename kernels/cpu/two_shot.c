@@ -1,0 +1,75 @@
+/* All-reduce as a pipeline over chunks, for large messages. Each rank owns one shard of a chunk.
+ *
+ * 1. Stage: copy each peer's shard into that peer's slot of this rank's outbox.
+ * 2. After a step, reduce: combine this rank's shard, into the target and into shared memory.
+ * 3. After another, collect: copy the peers' results into the target.
+ *
+ * Three chunks are under way at once, so C chunks take C + 1 steps.
+ * Each rank reads 2 N (W - 1) / W bytes from its peers. */
+#include <string.h>
+
+#include "reduce.h"
+#include "sync.h"
+
+typedef struct {
+    size_t start;
+    size_t bytes;
+} span;
+
+/* Shards are whole cache lines, so the last ones of a short chunk may be empty. */
+static span shard_of(const sc_engine *engine, size_t bytes, size_t chunk, int owner) {
+    size_t start = chunk * engine->data_bytes, left = bytes - start, width = engine->slot_bytes;
+    if (left < engine->data_bytes) {
+        size_t row = (size_t)engine->world * LINE_BYTES;
+        width = (left + row - 1) / row * LINE_BYTES;
+    }
+    size_t offset = smaller((size_t)owner * width, left);
+    return (span){start + offset, smaller(width, left - offset)};
+}
+
+static char *slot(const sc_engine *engine, sc_mailbox *mailbox, int owner) {
+    return mailbox->data + (size_t)owner * engine->slot_bytes;
+}
+
+/* A result goes into the slot that its owner keeps in its own outbox. But with a single peer it goes
+ * back over that peer's input, because those lines have just come into this core's cache. */
+static char *result_out(const sc_engine *engine) {
+    return slot(engine, engine->world == 2 ? inbox(engine, 1 - engine->rank) : outbox(engine), engine->rank);
+}
+
+static const char *result_in(const sc_engine *engine, int owner) {
+    return slot(engine, engine->world == 2 ? outbox(engine) : inbox(engine, owner), owner);
+}
+
+static void stage(sc_engine *engine, const char *source, size_t bytes, size_t chunk) {
+    for (int peer = 0; peer < engine->world; peer++) {
+        span shard = shard_of(engine, bytes, chunk, peer);
+        if (peer != engine->rank) memcpy(slot(engine, outbox(engine), peer), source + shard.start, shard.bytes);
+    }
+}
+
+static void reduce(sc_engine *engine, const sc_call *call, const char *source, char *target, span shard) {
+    const char *inputs[SC_MAX_CPU_RANKS];
+    for (int peer = 0; peer < engine->world; peer++) inputs[peer] = slot(engine, inbox(engine, peer), engine->rank);
+    inputs[engine->rank] = source + shard.start;
+    sc_reduce(call, inputs, engine->world, shard.bytes, target + shard.start, result_out(engine));
+}
+
+static void collect(sc_engine *engine, char *target, size_t bytes, size_t chunk) {
+    for (int peer = 0; peer < engine->world; peer++) {
+        span shard = shard_of(engine, bytes, chunk, peer);
+        if (peer != engine->rank) memcpy(target + shard.start, result_in(engine, peer), shard.bytes);
+    }
+}
+
+int sc_two_shot(sc_engine *engine, const sc_call *call, const char *source, char *target, size_t bytes) {
+    size_t chunks = (bytes + engine->data_bytes - 1) / engine->data_bytes;
+    for (size_t turn = 0; turn <= chunks; turn++) {
+        if (turn < chunks) stage(engine, source, bytes, turn);
+        if (turn > 0) reduce(engine, call, source, target, shard_of(engine, bytes, turn - 1, engine->rank));
+        int fault = sc_step(engine);
+        if (fault) return fault;
+        if (turn > 0) collect(engine, target, bytes, turn - 1);
+    }
+    return 0;
+}
