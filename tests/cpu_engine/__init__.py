@@ -1,0 +1,1 @@
+"""Tests of the C engine on its own, with ranks as threads."""
