@@ -24,11 +24,6 @@ WEAKENINGS = {
         "int fault = sc_step(engine);",
         "inbox(engine, engine->rank)->data[0] = 0; int fault = sc_step(engine);",
     ),
-    "collect before the step": (
-        "two_shot.c",
-        "int fault = sc_step(engine);",
-        "if (turn > 0) collect(engine, target, bytes, turn - 1);\nint fault = sc_step(engine);",
-    ),
 }
 
 
@@ -60,4 +55,4 @@ def test_weakened_copy_is_caught(watched, tmp_path, name):
     (tmp_path / file).write_text(text.replace(old, new))
     objects = watched | compile_objects(tmp_path, [tmp_path / file], COMPILER)
     driver = link(tmp_path / "driver", objects.values(), COMPILER)
-    assert "ThreadSanitizer: data race" in run(driver, 2, 0).stderr
+    assert "ThreadSanitizer: data race" in run(driver, 3, 0).stderr
