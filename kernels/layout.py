@@ -45,6 +45,7 @@ FAULT_STOPPED = 3  # saw the abort word
 FAULT_OVERLAP = 4  # another call of this rank was still running
 FAULT_INTERRUPTED = 5  # a signal handler raised
 FAULT_SEALED = 6  # the communicator had already failed or closed; never recorded
+MISSING_SHIFT = 8  # a Triton lane keeps the peers it missed above its fault, in one word
 
 # --- GPU state: two words of device memory that only this rank's kernels touch. ---
 
@@ -57,6 +58,7 @@ TICKET_RUNNING = 0xFF
 TICKET_SEALED = 0x100
 TICKET_ARRIVAL_SHIFT = 9
 TICKET_CALL_SHIFT = 16
+TICKET_BUSY = (1 << TICKET_CALL_SHIFT) - 1 - TICKET_SEALED  # all zero between calls
 MAX_BLOCKS = 1 << (TICKET_CALL_SHIFT - TICKET_ARRIVAL_SHIFT)
 
 # --- GPU workspace: one per rank, mapped by all. A header, then five regions of equal size. ---
@@ -72,11 +74,12 @@ GATHER_REGION = 3  # + parity: the inbox for reduced shards
 REGIONS = 5
 
 VECTOR_BYTES = 16
+SHARD_ALIGNMENT = 128  # shards start on a cache line
 MARKER = 0xFFFFFFFF  # an inbox word that has not arrived yet
 ESCAPED_MARKER = 0x7FFF7FFF  # sent in its place; both are NaN in fp32, fp16 and bf16
 
-POLLS_PER_CHECK = 64  # a spin looks at the abort word and the clock once in this many polls
-PATIENCE_NS = 100_000  # and at the abort word, which is across PCIe, only after this long
+POLLS_PER_CHECK = 64  # a spin looks at the clock once in this many polls
+PATIENCE_NS = 1_000_000  # and at the abort word, which is across PCIe, once in this long
 SIBLING_WAIT_NS = 500_000_000  # how long a failed block waits for the rest of its grid
 
 # --- GPU kernel arguments: 64-bit words, in this order. ---
@@ -99,8 +102,9 @@ ARGUMENTS = (
     "control",
     "timeout_ns",
 )
+ARGUMENT_COUNT = len(ARGUMENTS)
 NORM_ARGUMENTS = ("residual", "weight", "new_residual", "eps")  # follow ARGUMENTS; eps as fp32 bits
-MAX_SEGMENTS = 64  # tensors in one batch launch; (address, bytes, end vector) triples follow ARGUMENTS
+MAX_SEGMENTS = 64  # tensors in one batch launch; (address, bytes, end) triples follow ARGUMENTS
 
 
 def macros() -> dict[str, int]:

@@ -1,0 +1,9 @@
+// Exchanges signatures and nothing else. It stands for an empty call, and goes before a fallback call,
+// so that ranks which disagree get an error rather than waiting for each other in different libraries.
+#include "sync.cuh"
+
+KERNEL(handshake) {
+    Call call(args);
+    call.agree();
+    call.leave();
+}

@@ -1,0 +1,116 @@
+// All inline PTX. Each name spells out the order and the scope of its access.
+// The host defines SC_WORLD, SC_DTYPE, SC_THREADS, SC_BATCH and the constants of layout.py.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define DEVICE __device__ __forceinline__
+
+struct Vector {
+    u32 word[4];
+};
+
+// Programmatic dependent launch: lets the next kernel get ready while this one runs.
+// No global access may come before it.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE u64 clock_ns() {
+    u64 now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+#define WORD_LOAD(name, instruction)                                            \
+    DEVICE u64 name(u64 address) {                                              \
+        u64 value;                                                              \
+        asm volatile(instruction " %0, [%1];" : "=l"(value) : "l"(address) : "memory"); \
+        return value;                                                           \
+    }
+#define WORD_STORE(name, instruction)                                           \
+    DEVICE void name(u64 address, u64 value) {                                  \
+        asm volatile(instruction " [%0], %1;" ::"l"(address), "l"(value) : "memory"); \
+    }
+#define WORD_UPDATE(name, instruction)                                          \
+    DEVICE u64 name(u64 address, u64 value) {                                   \
+        u64 old;                                                                \
+        asm volatile(instruction " %0, [%1], %2;" : "=l"(old) : "l"(address), "l"(value) : "memory"); \
+        return old;                                                             \
+    }
+
+WORD_LOAD(load_relaxed_sys, "ld.relaxed.sys.global.u64")
+WORD_LOAD(load_acquire_sys, "ld.acquire.sys.global.u64")
+WORD_LOAD(load_acquire_gpu, "ld.acquire.gpu.global.u64")
+WORD_STORE(store_relaxed_sys, "st.relaxed.sys.global.u64")
+WORD_STORE(store_release_sys, "st.release.sys.global.u64")
+WORD_STORE(add_relaxed_gpu, "red.relaxed.gpu.global.add.u64")
+WORD_STORE(add_release_gpu, "red.release.gpu.global.add.u64")
+WORD_UPDATE(fetch_add_relaxed_gpu, "atom.relaxed.gpu.global.add.u64")
+WORD_UPDATE(fetch_or_relaxed_gpu, "atom.relaxed.gpu.global.or.b64")
+WORD_UPDATE(fetch_max_relaxed_gpu, "atom.relaxed.gpu.global.max.u64")
+
+DEVICE void store_pair_relaxed_sys(u64 address, u64 first, u64 second) {
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(first), "l"(second)
+                 : "memory");
+}
+
+// Predicated rather than branched around, so that every peer's load is in flight before the first use.
+#define VECTOR_LOAD(name, instruction)                                                                 \
+    DEVICE void name(Vector &into, u64 address, bool wanted) {                                         \
+        asm volatile("{\n\t.reg .pred wanted;\n\tsetp.ne.u32 wanted, %5, 0;\n\t@wanted " instruction   \
+                     " {%0, %1, %2, %3}, [%4];\n\t}"                                                   \
+                     : "+r"(into.word[0]), "+r"(into.word[1]), "+r"(into.word[2]), "+r"(into.word[3])  \
+                     : "l"(address), "r"(u32(wanted))                                                  \
+                     : "memory");                                                                      \
+    }
+#define VECTOR_STORE(name, instruction)                                                                \
+    DEVICE void name(u64 address, Vector value) {                                                      \
+        asm volatile(instruction " [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.word[0]),        \
+                     "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3])                        \
+                     : "memory");                                                                      \
+    }
+
+VECTOR_LOAD(load_vector_if, "ld.global.v4.u32")
+VECTOR_LOAD(load_vector_relaxed_sys_if, "ld.relaxed.sys.global.v4.u32")
+VECTOR_STORE(store_vector, "st.global.v4.u32")
+VECTOR_STORE(store_vector_relaxed_sys, "st.relaxed.sys.global.v4.u32")
+
+DEVICE u32 load_half_word(u64 address) {
+    u16 value;
+    asm volatile("ld.global.u16 %0, [%1];" : "=h"(value) : "l"(address) : "memory");
+    return value;
+}
+
+DEVICE void store_half_word(u64 address, u32 value) {
+    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "h"(u16(value)) : "memory");
+}
+
+DEVICE float widen_fp16(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
+    return value;
+}
+
+DEVICE u32 round_to_fp16x2(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+DEVICE u32 round_to_bf16x2(float low, float high) {
+    u32 bits;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+// Propagates NaN and puts -0.0 below +0.0.
+DEVICE float larger(float a, float b) {
+    float value;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(value) : "f"(a), "f"(b));
+    return value;
+}

@@ -1,0 +1,65 @@
+"""The kernel's arguments, and access to the caller's tensors as 16-byte vectors.
+
+Offsets are in bytes. A tensor may start at any even address and end inside a vector.
+"""
+
+from collections import namedtuple
+from typing import TYPE_CHECKING, Any
+
+import triton
+import triton.language as tl
+
+from .. import layout
+from . import ptx
+from .ptx import Vector
+
+if TYPE_CHECKING:
+    Arguments = NormArguments = Any
+else:
+    Arguments = namedtuple("Arguments", layout.ARGUMENTS)
+    NormArguments = namedtuple("NormArguments", layout.ARGUMENTS + layout.NORM_ARGUMENTS)
+
+
+@triton.jit
+def tiles(THREADS: tl.constexpr) -> tl.tuple:
+    """This block's first offset, its step, and each lane's offset within a tile.
+
+    Every phase of a kernel walks with these, so a lane owns the same offsets throughout.
+    """
+    TILE: tl.constexpr = THREADS * layout.VECTOR_BYTES
+    return tl.program_id(0) * TILE, tl.num_programs(0) * TILE, tl.arange(0, THREADS) * layout.VECTOR_BYTES
+
+
+@triton.jit
+def round_up(size: tl.tensor, multiple: tl.constexpr) -> tl.tensor:
+    return ((size.to(tl.uint32) + (multiple - 1)) // multiple * multiple).to(tl.int32)
+
+
+@triton.jit
+def shard_bytes(size: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
+    return (round_up(size, WORLD * layout.SHARD_ALIGNMENT).to(tl.uint32) // WORLD).to(tl.int32)
+
+
+@triton.jit
+def at(address: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return address + offset.to(tl.uint32)
+
+
+@triton.jit
+def load_tensor(tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> Vector:
+    """Bytes past the tensor's end read as zero."""
+    return ptx.load_up_to(at(tensor, offset), size - offset, mask)
+
+
+@triton.jit
+def store_tensor(tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor) -> None:
+    ptx.store_up_to(at(tensor, offset), size - offset, vector, mask)
+
+
+@triton.jit
+def fill_result_with_nan(args: Arguments, THREADS: tl.constexpr) -> None:
+    """All ones is NaN in every floating-point type. One block does all of it."""
+    count = (args.result_bytes // 2).to(tl.int64)
+    for start in range(0, count, THREADS):
+        index = start + tl.arange(0, THREADS)
+        tl.store(args.result.to(tl.pointer_type(tl.uint16)) + index, 0xFFFF, index < count)

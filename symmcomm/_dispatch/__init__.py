@@ -1,0 +1,1 @@
+"""What to run for a call: a pure function over a table."""

@@ -1,0 +1,1 @@
+"""The engines that run a call: CUDA, CPU and the fallback."""

@@ -1,0 +1,1 @@
+"""The CUDA engine. Nothing here is imported until a CUDA communicator is built."""

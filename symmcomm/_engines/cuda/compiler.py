@@ -1,0 +1,115 @@
+"""Compiles a kernel of either language to a cubin and its PTX. It needs no GPU and no nvcc."""
+
+import importlib
+import inspect
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...kernels import layout
+
+SOURCES = Path(layout.__file__).resolve().parent
+
+_TRITON_DTYPES = {
+    layout.FLOAT32: "fp32",
+    layout.FLOAT16: "fp16",
+    layout.BFLOAT16: "bf16",
+    layout.FLOAT64: "fp64",
+    layout.INT32: "int32",
+    layout.INT64: "int64",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Everything that is fixed at compile time. Message size and op never are."""
+
+    stem: str  # of the source file
+    language: str
+    dtype: int
+    world: int
+    threads: int
+    batch: bool = False
+
+    @property
+    def function(self) -> str:
+        return f"symmcomm_{self.stem}"
+
+    def __str__(self) -> str:
+        batch = "-batch" if self.batch else ""
+        return f"{self.stem}{batch}-{self.language}-{_TRITON_DTYPES[self.dtype]}-w{self.world}"
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    ptx: str
+    shared_bytes: int  # dynamic shared memory to launch with
+
+
+def compile_kernel(variant: Variant, arch: int) -> Binary:
+    """Compiles for compute capability `arch`, such as 90."""
+    if variant.language == "cuda":
+        return compile_cuda(SOURCES / "cuda" / f"{variant.stem}.cu", variant, arch)
+    module = importlib.import_module(f"symmcomm.kernels.triton.{variant.stem}")
+    return compile_triton(getattr(module, variant.function), variant, arch)
+
+
+def compile_cuda(source: Path, variant: Variant, arch: int) -> Binary:
+    from cuda.bindings import nvrtc
+
+    def checked(status: Any, *values: Any) -> Any:
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC failed on {variant} for sm_{arch}: {status.name}")
+        return values[0] if values else None
+
+    def fetch(get_size: Any, get: Any) -> bytes:
+        buffer = b" " * checked(*get_size(program))
+        checked(*get(program, buffer))
+        return buffer
+
+    macros = layout.macros() | {
+        "SC_DTYPE": variant.dtype,
+        "SC_WORLD": variant.world,
+        "SC_THREADS": variant.threads,
+        "SC_BATCH": int(variant.batch),
+    }
+    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--generate-line-info", f"-I{source.parent}"]
+    options += ["--fmad=false", "--ftz=false", "--prec-div=true"]
+    options += [f"-D{name}={value}" for name, value in macros.items()]
+    program = checked(*nvrtc.nvrtcCreateProgram(source.read_bytes(), bytes(source), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            report = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+            raise RuntimeError(f"NVRTC could not compile {variant} for sm_{arch}: {report}")
+        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+        return Binary(fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), ptx, 0)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def compile_triton(kernel: Any, variant: Variant, arch: int) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    arguments = inspect.signature(kernel.fn).parameters["args"].annotation
+    constants = {
+        "DTYPE": triton.language.dtype(_TRITON_DTYPES[variant.dtype]),
+        "WORLD": variant.world,
+        "THREADS": variant.threads,
+        "ARCH": arch,
+    }
+    signature = {"args": arguments._make("u64" for _ in arguments._fields)} | dict.fromkeys(constants, "constexpr")
+    options = {"num_warps": variant.threads // 32, "num_stages": 1, "enable_fp_fusion": False}
+    options["maxnreg"] = 128  # left to itself, the assembler spills to save registers that nothing else needs
+    # Triton's own cache is bypassed: its key misses the constants of layout.py, and home may be read-only.
+    with tempfile.TemporaryDirectory(prefix="symmcomm-") as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", arch, 32), options)
+        # The launcher passes null for the scratch pointers that Triton appends to the parameters.
+        if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+            raise RuntimeError(f"Triton wants scratch memory for {variant}; is its instrumentation on?")
+        return Binary(compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared)

@@ -1,0 +1,42 @@
+"""The environment variables, and the logger that one of them controls."""
+
+import functools
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+log = logging.getLogger("symmcomm")
+
+
+def is_set(name: str) -> bool:
+    return os.environ.get(name, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def configure_logging() -> None:
+    """Applies `SYMMCOMM_LOG`. Without it, logging is left to the application."""
+    level = os.environ.get("SYMMCOMM_LOG", "").strip().upper()
+    if not level or log.handlers:
+        return
+    if level not in ("DEBUG", "INFO", "WARNING", "ERROR"):
+        log.warning("SYMMCOMM_LOG=%s is ignored: use debug, info, warning or error", level.lower())
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("[symmcomm %(levelname)s] %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(level)
+    log.propagate = False
+
+
+def cache_dir() -> Path:
+    """Where compiled kernels and tuning tables are kept. It may be missing or read-only."""
+    if chosen := os.environ.get("SYMMCOMM_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "symmcomm")
+
+
+@functools.cache
+def scratch_dir() -> "tempfile.TemporaryDirectory[str]":
+    """Stands in for a cache that cannot be written, until the process exits."""
+    log.warning("%s cannot be written, so kernels compile anew in each run; set SYMMCOMM_CACHE_DIR", cache_dir())
+    return tempfile.TemporaryDirectory(prefix="symmcomm-")

@@ -1,0 +1,1 @@
+"""Noticing a failure, and agreeing on whose it is."""

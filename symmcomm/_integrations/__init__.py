@@ -1,0 +1,1 @@
+"""Adapters for torch.distributed, torch.compile and inference servers."""

@@ -1,0 +1,1 @@
+"""How ranks find each other, share memory and agree to take the fast path."""
