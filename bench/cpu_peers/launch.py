@@ -146,7 +146,7 @@ def start(name: str, world: int) -> Iterator[Group]:
         with (folder / "log").open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             processes = [
-                subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+                subprocess.Popen(command, env=environment, preexec_fn=os.setpgrp, **streams)
                 for command in commands(name, python, world, folder)
             ]
         try:

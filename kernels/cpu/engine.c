@@ -7,37 +7,44 @@
 
 enum {
     PAGE_BYTES = 4096,
-    OVERHEAD_BYTES = sizeof(sc_doorbell) + 2 * sizeof(sc_mailbox),
-    SLOT_BYTES = 64 << 10,     /* by default: a chunk is still in cache when its result comes back */
+    SLOT_BYTES = 64 << 10, /* by default: a chunk is still in cache when its result comes back */
     MAX_DATA_BYTES = 1 << 20,
 };
 
-static size_t data_bytes_in(size_t segment_bytes) {
-    return (segment_bytes - OVERHEAD_BYTES) / 2 / APART_BYTES * APART_BYTES;
+static size_t mailboxes_per_rank(int world) { return world == 2 ? 1 : 2; }
+
+static size_t mailbox_bytes(int world, size_t segment_bytes) {
+    return (segment_bytes - sizeof(sc_doorbell)) / mailboxes_per_rank(world) / APART_BYTES * APART_BYTES;
+}
+
+static size_t slot_bytes(int world, size_t segment_bytes) {
+    size_t room = mailbox_bytes(world, segment_bytes) - sizeof(sc_mailbox);
+    return smaller(room / (size_t)world / LINE_BYTES * LINE_BYTES, SLOT_BYTES);
 }
 
 size_t sc_segment_bytes(int world, size_t workspace_bytes) {
-    size_t bytes = PAGE_BYTES + 2 * smaller((size_t)world * SLOT_BYTES, MAX_DATA_BYTES);
+    size_t bytes = PAGE_BYTES + mailboxes_per_rank(world) * smaller((size_t)world * SLOT_BYTES, MAX_DATA_BYTES);
     if (workspace_bytes) bytes = smaller(bytes, workspace_bytes / PAGE_BYTES * PAGE_BYTES);
-    return bytes && data_bytes_in(bytes) >= (size_t)world * LINE_BYTES ? bytes : 0;
+    return bytes && slot_bytes(world, bytes) ? bytes : 0;
 }
 
 sc_engine *sc_open(int rank, int world, void *const *segments, size_t segment_bytes, void *control) {
     sc_engine *engine = calloc(1, sizeof *engine);
     if (!engine) return NULL;
-    size_t room = data_bytes_in(segment_bytes);
     engine->rank = rank;
     engine->world = world;
-    engine->slot_bytes = smaller(room / (size_t)world / LINE_BYTES * LINE_BYTES, SLOT_BYTES);
+    engine->slot_bytes = slot_bytes(world, segment_bytes);
     engine->data_bytes = engine->slot_bytes * (size_t)world;
     engine->timeout_ns = UINT64_MAX;
     engine->control = control;
     engine->record = engine->control + SC_CONTROL_RECORDS + (size_t)rank * SC_RECORD_BYTES;
     for (int peer = 0; peer < world; peer++) {
-        char *first = (char *)segments[peer] + sizeof(sc_doorbell);
+        char *even = (char *)segments[peer] + sizeof(sc_doorbell);
+        char *odd = world == 2 ? (char *)segments[1 - peer] + sizeof(sc_doorbell)
+                               : even + mailbox_bytes(world, segment_bytes);
         engine->doorbells[peer] = segments[peer];
-        engine->mailboxes[0][peer] = (sc_mailbox *)first;
-        engine->mailboxes[1][peer] = (sc_mailbox *)(first + sizeof(sc_mailbox) + room);
+        engine->mailboxes[0][peer] = (sc_mailbox *)even;
+        engine->mailboxes[1][peer] = (sc_mailbox *)odd;
     }
     return engine;
 }

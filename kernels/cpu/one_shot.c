@@ -5,8 +5,6 @@
  * 3. Reduce every peer's copy and this rank's own input into the target.
  *
  * Each rank reads (W - 1) N bytes from its peers. */
-#include <string.h>
-
 #include "reduce.h"
 #include "sync.h"
 
@@ -15,7 +13,7 @@ int sc_one_shot(sc_engine *engine, const sc_call *call, const char *source, char
     const char *inputs[SC_MAX_CPU_RANKS];
     for (size_t done = 0; done < bytes; done += engine->data_bytes) {
         size_t chunk = smaller(bytes - done, engine->data_bytes);
-        memcpy((char *)outbox(engine) + place, source + done, chunk);
+        sc_copy((char *)outbox(engine) + place, source + done, chunk);
         int fault = sc_step(engine);
         if (fault) return fault;
         for (int peer = 0; peer < engine->world; peer++) inputs[peer] = (char *)inbox(engine, peer) + place;

@@ -1,6 +1,10 @@
 /* Chooses the vector path at load time, and runs it in the default floating-point mode. */
 #include "reduce.h"
 
+#include <string.h>
+
+#include "state.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
@@ -8,10 +12,15 @@
 #include <fenv.h>
 #endif
 
+enum { HEADS_BYTES = 4096 };
+
 static sc_reducer *const (*reducers)[OPS] = sc_portable_reducers;
+static void *(*copier)(void *, const void *, size_t) = memcpy;
 static const char *path_name = "portable";
 
 const char *sc_vector_path(void) { return path_name; }
+
+void sc_copy(char *to, const char *from, size_t bytes) { copier(to, from, bytes); }
 
 #if defined(__x86_64__)
 
@@ -20,6 +29,7 @@ __attribute__((constructor)) static void choose_path(void) {
     __builtin_cpu_init();
     if (__builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C)) {
         reducers = sc_avx2_reducers;
+        copier = sc_avx2_copy;
         path_name = "avx2";
     }
 }
@@ -59,7 +69,14 @@ static inline void restore_mode(const float_mode *saved) { fesetenv(saved); }
 
 #endif
 
+/* The hardware's prefetcher takes a while to start, and a small message is over by then. */
+static inline void fetch_heads(const char *const *inputs, int world, size_t bytes) {
+    for (size_t at = 0; at < bytes && at * (size_t)world < HEADS_BYTES; at += LINE_BYTES)
+        for (int rank = 0; rank < world; rank++) __builtin_prefetch(inputs[rank] + at);
+}
+
 void sc_reduce(const sc_call *call, const char *const *inputs, int world, size_t bytes, char *target, char *copy) {
+    fetch_heads(inputs, world, bytes);
     float_mode saved;
     bool changed = leave_mode(&saved);
     reducers[call->dtype][call->op](inputs, world, 0, bytes, target, copy);

@@ -1,4 +1,4 @@
-/* Combines one buffer per rank, in rank order. Every path gives the same bits, but for NaN payloads. */
+/* Copies buffers, and combines them in rank order. Every path gives the same bits, but for NaN payloads. */
 #ifndef SYMMCOMM_REDUCE_H
 #define SYMMCOMM_REDUCE_H
 
@@ -13,6 +13,9 @@ static inline size_t element_bytes(int dtype) {
  * The caller's rounding, flushing and trapping modes have no effect. */
 void sc_reduce(const sc_call *call, const char *const *inputs, int world, size_t bytes, char *target, char *copy);
 
+/* Like memcpy, for memory that another core has just used or is about to. */
+void sc_copy(char *to, const char *from, size_t bytes);
+
 /* A path reduces the bytes from `start` to `end`, in the default floating-point mode. */
 typedef void sc_reducer(const char *const *inputs, int world, size_t start, size_t end, char *target, char *copy);
 
@@ -20,6 +23,7 @@ enum { DTYPES = SC_INT64 + 1, OPS = SC_MIN + 1 };
 extern sc_reducer *const sc_portable_reducers[DTYPES][OPS];
 #if defined(__x86_64__)
 extern sc_reducer *const sc_avx2_reducers[DTYPES][OPS];
+void *sc_avx2_copy(void *to, const void *from, size_t bytes);
 #endif
 
 /* Defines a path's table from its `reduce`, which is inlined once for each dtype and op. */

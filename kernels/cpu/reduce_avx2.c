@@ -3,11 +3,12 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#include <string.h>
 
 #define AVX2 __attribute__((target("avx2,f16c")))
 #define INLINE static inline __attribute__((always_inline)) AVX2
 
-enum { VECTOR = 32 };
+enum { VECTOR = 32, UNROLL = 4 };
 
 /* The running total for one vector of input. Only the half types, widened to fp32, need `second`. */
 typedef struct {
@@ -93,7 +94,7 @@ INLINE void finish(int dtype, int op, int world, total sum, char *target, char *
 INLINE size_t sweep(int dtype, int op, int vectors, const char *const *inputs, int world, size_t at, size_t end,
                     char *target, char *copy) {
     for (; at + (size_t)vectors * VECTOR <= end; at += (size_t)vectors * VECTOR) {
-        total sums[4];
+        total sums[UNROLL];
         for (int v = 0; v < vectors; v++) sums[v] = load(dtype, inputs[0] + at + v * VECTOR);
         for (int rank = 1; rank < world; rank++)
             for (int v = 0; v < vectors; v++) sums[v] = accumulate(dtype, op, sums[v], inputs[rank] + at + v * VECTOR);
@@ -104,7 +105,10 @@ INLINE size_t sweep(int dtype, int op, int vectors, const char *const *inputs, i
 
 INLINE void reduce(int dtype, int op, const char *const *inputs, int world, size_t start, size_t end, char *target,
                    char *copy) {
-    size_t at = sweep(dtype, op, 4, inputs, world, start, end, target, copy);
+    size_t at = start;
+    if (world == 2) /* a local array stays in registers, where `inputs` is reloaded after every store */
+        at = sweep(dtype, op, UNROLL, (const char *[]){inputs[0], inputs[1]}, 2, at, end, target, copy);
+    at = sweep(dtype, op, UNROLL, inputs, world, at, end, target, copy);
     at = sweep(dtype, op, 1, inputs, world, at, end, target, copy);
     if (at == end) return;
     _mm256_zeroupper();
@@ -112,5 +116,18 @@ INLINE void reduce(int dtype, int op, const char *const *inputs, int world, size
 }
 
 DEFINE_REDUCERS(sc_avx2_reducers, AVX2);
+
+/* glibc would use `rep movsb` or run backwards, and both are slower on lines that another core holds. */
+AVX2 void *sc_avx2_copy(void *to, const void *from, size_t bytes) {
+    size_t at = 0;
+    for (; at + UNROLL * VECTOR <= bytes; at += UNROLL * VECTOR) {
+        const __m256i *source = (const __m256i *)((const char *)from + at);
+        __m256i *target = (__m256i *)((char *)to + at), bits[UNROLL];
+        for (int v = 0; v < UNROLL; v++) bits[v] = _mm256_loadu_si256(source + v);
+        for (int v = 0; v < UNROLL; v++) _mm256_storeu_si256(target + v, bits[v]);
+    }
+    if (at < bytes) memcpy((char *)to + at, (const char *)from + at, bytes - at);
+    return to;
+}
 
 #endif

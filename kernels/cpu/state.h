@@ -1,6 +1,10 @@
 /* What the engine's files share: the layout of a segment, one rank's state and the algorithms.
  *
- * A segment is a doorbell and two mailboxes. Step s uses mailbox s % 2 of every rank. */
+ * A segment is a doorbell and two mailboxes. Step s uses mailbox s % 2 of every rank.
+ *
+ * Two ranks instead have one mailbox each, and swap them at every step. A rank then writes to lines
+ * that it has just read, so they are already in its cache, which halves the traffic between cores.
+ * So an algorithm must be done with a part of an inbox before it writes that part of its outbox. */
 #ifndef SYMMCOMM_STATE_H
 #define SYMMCOMM_STATE_H
 

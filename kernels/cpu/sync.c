@@ -113,7 +113,7 @@ static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_
 static bool record_missing(sc_engine *engine) {
     bool any = false;
     for (int peer = 0; peer < engine->world; peer++) {
-        if (has_posted(engine, peer)) continue;
+        if (peer == engine->rank || has_posted(engine, peer)) continue;
         atomic_store_explicit(word_at(engine->record, SC_RECORD_MISSING) + peer, 1, memory_order_relaxed);
         any = true;
     }

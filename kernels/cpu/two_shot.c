@@ -1,13 +1,11 @@
 /* All-reduce as a pipeline over chunks, for large messages. Each rank owns one shard of a chunk.
  *
  * 1. Stage: copy each peer's shard into that peer's slot of this rank's outbox.
- * 2. After a step, reduce: combine this rank's shard, into the target and into shared memory.
+ * 2. After a step, reduce: combine this rank's shard, into the target and its own slot of the outbox.
  * 3. After another, collect: copy the peers' results into the target.
  *
  * Three chunks are under way at once, so C chunks take C + 1 steps.
  * Each rank reads 2 N (W - 1) / W bytes from its peers. */
-#include <string.h>
-
 #include "reduce.h"
 #include "sync.h"
 
@@ -31,20 +29,10 @@ static char *slot(const sc_engine *engine, sc_mailbox *mailbox, int owner) {
     return mailbox->data + (size_t)owner * engine->slot_bytes;
 }
 
-/* A result goes into the slot that its owner keeps in its own outbox. But with a single peer it goes
- * back over that peer's input, because those lines have just come into this core's cache. */
-static char *result_out(const sc_engine *engine) {
-    return slot(engine, engine->world == 2 ? inbox(engine, 1 - engine->rank) : outbox(engine), engine->rank);
-}
-
-static const char *result_in(const sc_engine *engine, int owner) {
-    return slot(engine, engine->world == 2 ? outbox(engine) : inbox(engine, owner), owner);
-}
-
 static void stage(sc_engine *engine, const char *source, size_t bytes, size_t chunk) {
     for (int peer = 0; peer < engine->world; peer++) {
         span shard = shard_of(engine, bytes, chunk, peer);
-        if (peer != engine->rank) memcpy(slot(engine, outbox(engine), peer), source + shard.start, shard.bytes);
+        if (peer != engine->rank) sc_copy(slot(engine, outbox(engine), peer), source + shard.start, shard.bytes);
     }
 }
 
@@ -52,13 +40,14 @@ static void reduce(sc_engine *engine, const sc_call *call, const char *source, c
     const char *inputs[SC_MAX_CPU_RANKS];
     for (int peer = 0; peer < engine->world; peer++) inputs[peer] = slot(engine, inbox(engine, peer), engine->rank);
     inputs[engine->rank] = source + shard.start;
-    sc_reduce(call, inputs, engine->world, shard.bytes, target + shard.start, result_out(engine));
+    char *result = slot(engine, outbox(engine), engine->rank);
+    sc_reduce(call, inputs, engine->world, shard.bytes, target + shard.start, result);
 }
 
 static void collect(sc_engine *engine, char *target, size_t bytes, size_t chunk) {
     for (int peer = 0; peer < engine->world; peer++) {
         span shard = shard_of(engine, bytes, chunk, peer);
-        if (peer != engine->rank) memcpy(target + shard.start, result_in(engine, peer), shard.bytes);
+        if (peer != engine->rank) sc_copy(target + shard.start, slot(engine, inbox(engine, peer), peer), shard.bytes);
     }
 }
 
