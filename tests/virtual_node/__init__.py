@@ -1,0 +1,1 @@
+"""A test double for a machine with NVIDIA GPUs. docs/virtual-node.md describes it."""

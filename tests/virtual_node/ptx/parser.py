@@ -1,0 +1,244 @@
+"""PTX text to `syntax.Module`."""
+
+import math
+import re
+from dataclasses import dataclass, field, replace
+
+from .syntax import (
+    Address,
+    Group,
+    Instruction,
+    Kernel,
+    Label,
+    Literal,
+    Module,
+    Operand,
+    PtxError,
+    Register,
+    Special,
+    Variable,
+)
+
+_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_SECTION = re.compile(r"\.section\s+\S+\s*\{[^}]*\}")
+_FILE = re.compile(r'\.file\s+(\d+)\s+"([^"]*)"')
+_STATEMENT = re.compile(
+    r"""\s*(?: (?P<line>\.(?:loc|file|version|target|address_size)\b[^\n]*)
+             | (?P<entry>(?:\.visible\s+|\.weak\s+)?\.entry\b[^{]*\{)
+             | (?P<brace>[{}])
+             | (?P<label>[\w$%]+)\s*:(?!:)
+             | (?P<other>[^;]*); )""",
+    re.VERBOSE,
+)
+_ENTRY = re.compile(r".*?\.entry\s+([\w$]+)\s*(?:\((.*?)\))?(.*)\{", re.DOTALL)
+_VARIABLE = re.compile(r"(.*?)([\w$]+)\s*(?:\[(\d*)\])?\s*", re.DOTALL)
+_INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
+_OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|[^,\s][^,]*")
+_NUMBERED = re.compile(r"(.*?)(\d+)")
+_SHARED_ALIGNMENT = 128
+
+
+@dataclass
+class _Scope:
+    number: int
+    names: dict[str, Operand] = field(default_factory=dict)
+    families: dict[str, int] = field(default_factory=dict)  # `.reg .b32 %r<9>` as {"%r": 9}
+
+
+def parse(text: str) -> Module:
+    def blank(match: re.Match[str]) -> str:
+        return "\n" * match[0].count("\n")
+
+    text = _SECTION.sub(blank, _COMMENT.sub(lambda match: match[1] or blank(match), text)).rstrip()
+    target = re.search(r"\.target\s+sm_(\d+)", text)
+    if not target:
+        raise PtxError("not PTX: there is no .target line")
+    reader = _Reader(dict(_FILE.findall(text)))
+    position, line = 0, 1
+    while position < len(text):
+        match = _STATEMENT.match(text, position)
+        if not match or not match.lastgroup:
+            raise PtxError(f"PTX line {line}: cannot read {text[position : position + 60].strip()!r}")
+        kind = match.lastgroup
+        first_line = line + text.count("\n", position, match.start(kind))
+        try:
+            reader.read(kind, match[kind], first_line)
+        except (PtxError, ValueError) as error:
+            raise PtxError(f"PTX line {first_line}: {error}") from None
+        line += match[0].count("\n")
+        position = match.end()
+    if reader.scopes:
+        raise PtxError("the PTX ends inside a kernel")
+    return Module(int(target[1]), tuple(reader.kernels))
+
+
+def _place(declaration: str, space: str, used: int) -> tuple[str, Variable]:
+    """Put a declared variable at the first aligned offset from `used`."""
+    match = _VARIABLE.fullmatch(declaration)
+    element = re.search(r"\.[bsuf](\d+)\b", declaration)
+    if not match or not element or "=" in declaration:
+        raise PtxError(f"unsupported declaration {declaration.strip()!r}")
+    width = int(element[1]) // 8
+    # After `.ptr`, an alignment describes what is pointed at.
+    stated = re.search(r"\.align\s+(\d+)", match[1].split(".ptr")[0])
+    alignment = int(stated[1]) if stated else width
+    count = 1 if match[3] is None else int(match[3] or 0)
+    return match[2], Variable(space, used + -used % alignment, width * count)
+
+
+def _literal(text: str) -> Literal:
+    if text[:2].lower() in ("0f", "0d"):
+        return Literal(int(text[2:], 16), is_float=True)
+    return Literal(int(text.rstrip("U"), 0) % 2**64)
+
+
+class _Reader:
+    def __init__(self, files: dict[str, str]) -> None:
+        self.files = files
+        self.kernels: list[Kernel] = []
+        self.scopes: list[_Scope] = []
+        self.scope_count = 0
+        self.register_count = 0
+        self.module_shared: list[str] = []
+        self.dynamic_shared: set[str] = set()
+        self.source: tuple[str, ...] = ()
+        self.chains: dict[tuple[str, ...], tuple[str, ...]] = {}
+        # A branch may precede its label, so operands are resolved when the kernel ends.
+        self.pending: list[tuple[str, int, tuple[str, ...], tuple[_Scope, ...]]] = []
+
+    def read(self, kind: str, text: str, line: int) -> None:
+        if kind == "line":
+            if text.startswith(".loc"):
+                self._locate(text)
+        elif kind == "entry":
+            self._begin(text)
+        elif not self.scopes:
+            self._module_variable(text)
+        elif text == "{":
+            self._open_scope()
+        elif text == "}":
+            self.scopes.pop()
+            if not self.scopes:
+                self._end()
+        elif kind == "label":
+            label = Label(f"{text}@{self.scopes[-1].number}")
+            self.scopes[-1].names[text] = label
+            self.kernels[-1].labels[label.name] = len(self.pending)
+        elif text.startswith("."):
+            self._declare(text)
+        elif text:
+            self.pending.append((text, line, self.source, tuple(self.scopes)))
+
+    def _locate(self, text: str) -> None:
+        here, *outer = re.findall(r"(?:\.loc|inlined_at)\s+(\d+)\s+(\d+)\s+(\d+)", text)
+        self.source = (f"{self.files.get(here[0], '?')}:{here[1]}",)
+        for place in outer:
+            self.source += self.chains.get(place, (f"{self.files.get(place[0], '?')}:{place[1]}",))
+        self.chains[here] = self.source
+
+    def _module_variable(self, text: str) -> None:
+        if not re.match(r"(\.\w+\s+)?\.shared\b", text):
+            raise PtxError(f"unsupported outside a kernel: {text.strip()[:60]!r}")
+        if text.startswith(".extern"):
+            self.dynamic_shared.add(_place(text, "shared", 0)[0])
+        else:
+            self.module_shared.append(text)
+
+    def _open_scope(self) -> None:
+        self.scope_count += 1
+        self.scopes.append(_Scope(self.scope_count))
+
+    def _begin(self, text: str) -> None:
+        match = _ENTRY.fullmatch(text)
+        if not match:
+            raise PtxError("cannot read the kernel's header")
+        kernel = Kernel(match[1])
+        self.kernels.append(kernel)
+        self.source = ()
+        self._open_scope()
+        used = 0
+        for declaration in filter(str.strip, (match[2] or "").split(",")):
+            name, variable = _place(declaration, "param", used)
+            used = variable.offset + variable.size
+            kernel.parameters.append(variable)
+            self.scopes[0].names[name] = variable
+        for directive, numbers in re.findall(r"\.(\w+)([\d,\s]*)", match[3]):
+            shape = (*map(int, re.findall(r"\d+", numbers)), 1, 1, 1)[:3]
+            if directive == "reqntid":
+                kernel.required_block = shape
+            if directive in ("reqntid", "maxntid"):
+                kernel.max_threads = math.prod(shape)
+            elif directive not in ("minnctapersm", "maxnreg"):
+                raise PtxError(f"unsupported directive .{directive}")
+        for declaration in self.module_shared:
+            self._allocate(declaration, "shared")
+
+    def _allocate(self, declaration: str, space: str) -> None:
+        kernel = self.kernels[-1]
+        name, variable = _place(declaration, space, getattr(kernel, f"{space}_bytes"))
+        setattr(kernel, f"{space}_bytes", variable.offset + variable.size)
+        self.scopes[-1].names[name] = variable
+
+    def _declare(self, text: str) -> None:
+        if registers := re.fullmatch(r"\.reg\s*\.(?:pred|b?f\d+(?:x2)?|[bsu](?:8|16|32|64))\b([^.]*)", text):
+            for name, count in re.findall(r"([\w$%]+)(?:<(\d+)>)?", registers[1]):
+                if count:
+                    self.scopes[-1].families[name] = int(count)
+                else:
+                    self.scopes[-1].names[name] = self._new_register()
+        elif space := re.match(r"\.(shared|local)\b", text):
+            self._allocate(text, space[1])
+        elif not text.startswith(".pragma"):
+            raise PtxError(f"unsupported declaration {text!r}")
+
+    def _new_register(self) -> Register:
+        self.register_count += 1
+        return Register(self.register_count - 1)
+
+    def _end(self) -> None:
+        kernel = self.kernels[-1]
+        if self.dynamic_shared:
+            kernel.shared_bytes += -kernel.shared_bytes % _SHARED_ALIGNMENT
+        for text, line, source, scopes in self.pending:
+            match = _INSTRUCTION.fullmatch(text)
+            if not match:
+                raise PtxError(f"cannot read {text!r} on line {line}")
+            guard = self._operand(match[1], scopes) if match[1] else None
+            if guard is not None and not isinstance(guard, Register):
+                raise PtxError(f"the guard on line {line} is not a register")
+            opcode, *modifiers = match[2].split(".")
+            operands = tuple(self._operand(item, scopes) for item in _OPERAND.findall(match[3]))
+            kernel.body.append(Instruction(opcode, tuple(modifiers), operands, guard, line, source))
+        self.pending = []
+
+    def _operand(self, text: str, scopes: tuple[_Scope, ...]) -> Operand:
+        text = text.strip()
+        if text[0] == "{" or "|" in text:
+            return Group(tuple(self._operand(item, scopes) for item in re.split("[,|]", text.strip("{}"))))
+        if text[0] == "[":
+            base, _, offset = text[1:-1].partition("+")
+            return Address(self._operand(base, scopes), int(offset, 0) if offset else 0)
+        if text[0] in "-0123456789":
+            return _literal(text)
+        if text[0] == "!" and isinstance(register := self._operand(text[1:], scopes), Register):
+            return replace(register, negated=True)
+        if "+" in text:
+            base, _, offset = text.partition("+")
+            if isinstance(variable := self._operand(base, scopes), Variable):
+                return replace(variable, offset=variable.offset + int(offset, 0))
+        return self._look_up(text, scopes)
+
+    def _look_up(self, name: str, scopes: tuple[_Scope, ...]) -> Operand:
+        for scope in reversed(scopes):
+            if name in scope.names:
+                return scope.names[name]
+            numbered = _NUMBERED.fullmatch(name)
+            if numbered and int(numbered[2]) < scope.families.get(numbered[1], 0):
+                return scope.names.setdefault(name, self._new_register())
+        if name in self.dynamic_shared:
+            return Variable("shared", self.kernels[-1].shared_bytes, 0)
+        if name == "WARP_SZ":
+            return Literal(32)
+        if name[0] in "%_":
+            return Special(name)
+        raise PtxError(f"{name} is not declared")
