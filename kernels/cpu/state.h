@@ -40,6 +40,7 @@ struct sc_engine {
     uint64_t step;     /* the last step this rank posted */
     uint64_t signature;
     uint64_t timeout_ns;
+    uint64_t wary_until_ns; /* waits do not yield before then */
     sc_host *host;
     char *control;
     char *record;

@@ -13,12 +13,14 @@
 #include <unistd.h>
 
 enum {
-    POLLS_PER_LOOK = 32,   /* a spin reads the clock once in this many polls */
-    BLOCK_NS = 5000,       /* the host is told after this long */
-    SPIN_NS = 50000,       /* a yield can cost a whole time slice, so a running peer gets this long */
-    YIELD_NS = 500000,     /* a sleep costs tens of microseconds to wake from */
-    NAP_NS = 10000000,     /* nobody rings for an abort, so a sleeper looks this often */
-    INTERRUPT_NS = 20000000,
+    POLLS_PER_LOOK = 32,     /* a spin reads the clock once in this many polls */
+    BLOCK_NS = 5000,         /* the host is told after this long */
+    SPIN_NS = 50000,         /* a yield can cost a whole time slice, so a running peer gets this long */
+    YIELD_NS = 500000,       /* a sleep costs tens of microseconds to wake from */
+    SLICE_NS = 1000000,      /* a yield this long gave the core to something that does not give it back */
+    WARY_NS = 50000000,      /* after which waits skip yielding for this long */
+    NAP_NS = 10000000,       /* nobody rings for an abort, so a sleeper looks this often */
+    INTERRUPT_NS = 20000000, /* and asks the host about signals this often */
 };
 
 typedef struct {
@@ -82,6 +84,13 @@ static void nap_on(sc_engine *engine, int peer, uint64_t limit_ns) {
     syscall(SYS_futex, ring, FUTEX_WAIT, seen, &nap, NULL, 0);
 }
 
+/* Between ranks, a yield is three times faster than a sleep. Beside a busy thread it is ten times slower. */
+static void yield(sc_engine *engine, uint64_t before_ns) {
+    sched_yield();
+    uint64_t after_ns = now_ns();
+    if (after_ns - before_ns >= SLICE_NS) engine->wary_until_ns = after_ns + WARY_NS;
+}
+
 /* Lets time pass in the way that suits how long the wait has lasted. Returns 0 or a reason to give up. */
 static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_state *wait) {
     uint64_t now = now_ns();
@@ -103,8 +112,8 @@ static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_
         wait->asked_ns = waited;
         if (engine->host->interrupted(engine->host)) return SC_FAULT_INTERRUPTED;
     }
-    if (waited < YIELD_NS)
-        sched_yield();
+    if (waited < YIELD_NS && now >= engine->wary_until_ns)
+        yield(engine, now);
     else
         nap_on(engine, peer, engine->timeout_ns - waited);
     return 0;
