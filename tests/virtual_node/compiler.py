@@ -14,15 +14,16 @@ RUN_HOOKS = EXECUTOR / "run_hooks.h"
 _EXACT = ("-fPIC", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing")
 
 
-def version() -> str:
-    """Changes whenever the same PTX could give another library."""
-    return cache.digest([Path(__file__), *sorted(cache.HERE.glob("ptx/*.py")), *sorted(EXECUTOR.iterdir())])
+def kernel_directory() -> Path:
+    """Its name changes whenever the same PTX could give another library."""
+    sources = [Path(__file__), *sorted(cache.HERE.glob("ptx/*.py")), *sorted(EXECUTOR.glob("*.[ch]"))]
+    return cache.directory() / f"kernels-{cache.digest(sources)}"
 
 
 def compile_ptx(ptx: str, hooks: Path = RUN_HOOKS, flags: Sequence[str] = ()) -> Path:
     """The cached library for `ptx`, with the hooks of the given header. `flags` go to gcc."""
     key = cache.digest([ptx, *sorted(hooks.parent.glob("*.h")), hooks.name, *flags])
-    return _build(ptx, cache.directory() / f"kernels-{version()}" / f"{key}.so", hooks, flags)
+    return _build(ptx, kernel_directory() / f"{key}.so", hooks, flags)
 
 
 def _build(ptx: str, target: Path, hooks: Path, flags: Sequence[str]) -> Path:

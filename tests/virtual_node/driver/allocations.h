@@ -1,0 +1,9 @@
+#pragma once
+
+#include "node.h"
+
+// Only this much of an allocation is filled with garbage, so that a huge one need not be resident.
+constexpr size_t MAX_GARBAGE_BYTES = 256 << 20;
+
+// Whether the host address is page-locked: allocated by the driver, or registered with it.
+bool is_pinned(const void *pointer);

@@ -1,0 +1,8 @@
+// What a device says about itself.
+#pragma once
+
+#include "node.h"
+
+std::string uuid_text(int index);
+int attribute_of(CUcontext device, CUdevice_attribute attribute);
+bool can_reach(int from, int to);  // by index

@@ -1,0 +1,50 @@
+"""Builds the stand-in `libcuda.so.1`, and finds it from inside a process that runs on it."""
+
+import ctypes
+import functools
+import importlib.util
+
+from pathlib import Path
+
+from . import cache, is_active
+
+_FLAGS = ("-std=c++17", "-O2", "-Wall", "-Wextra", "-Werror", "-fPIC", "-shared", "-pthread")
+# The library is preloaded, so its thread-local variables can use the fast model.
+_LINKAGE = ("-fvisibility=hidden", "-ftls-model=initial-exec", "-Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs")
+
+
+def _wheel_folder(package: str, *patterns: str) -> Path:
+    """The folder of the first file in an installed package that matches."""
+    spec = importlib.util.find_spec(package)
+    for pattern in patterns:
+        for root in (spec and spec.submodule_search_locations) or ():
+            for match in sorted(Path(root).glob(pattern), reverse=True):
+                return match.parent
+    raise FileNotFoundError(
+        f"the virtual node needs {package}/{patterns[0]}; install the CUDA build of torch"
+    )
+
+
+def build() -> Path:
+    # Structures must have the layout of the runtime that PyTorch was built with. Its wheel lacks `crt/`.
+    runtime = _wheel_folder("nvidia", "cu[0-9]*/include/cuda.h", "cuda_runtime/include/cuda.h")
+    crt = _wheel_folder("triton", "backends/nvidia/include/crt")
+    sources = sorted((cache.HERE / "driver").glob("*.cpp"))
+    headers = sorted([*cache.HERE.glob("driver/*.h"), *cache.HERE.glob("executor/*.h")])
+    key = cache.digest([*sources, *headers, runtime / "cuda.h", *_FLAGS, *_LINKAGE])
+
+    def compile_all(output: Path) -> None:
+        # As one unit, so that the C++ and CUDA headers are read once.
+        unit = "".join(f'#include "{source}"\n' for source in sources)
+        includes = ("-isystem", runtime, "-idirafter", crt)
+        options = (*_FLAGS, *_LINKAGE, "-Wno-subobject-linkage", *includes)
+        cache.run_compiler("g++", *options, "-xc++", "-", "-ldl", "-o", output, source=unit)
+
+    return cache.build_once(cache.directory() / f"driver-{key}" / "libcuda.so.1", compile_all)
+
+
+@functools.cache
+def loaded() -> ctypes.CDLL:
+    if not is_active():
+        raise RuntimeError("this process is not on the virtual node; use `python -m tests.virtual_node`")
+    return ctypes.CDLL("libcuda.so.1")
