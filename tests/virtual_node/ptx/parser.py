@@ -137,6 +137,9 @@ class _Reader:
         self.chains[here] = self.source
 
     def _module_variable(self, text: str) -> None:
+        # NVRTC leaves unused constants behind. They get no name here, so a kernel that uses one is refused.
+        if re.match(r"(\.\w+\s+)?\.(global|const)\b", text):
+            return
         if not re.match(r"(\.\w+\s+)?\.shared\b", text):
             raise PtxError(f"unsupported outside a kernel: {text.strip()[:60]!r}")
         if text.startswith(".extern"):
@@ -241,4 +244,4 @@ class _Reader:
             return Literal(32)
         if name[0] in "%_":
             return Special(name)
-        raise PtxError(f"{name} is not declared")
+        raise PtxError(f"{name} is not declared, or is a global variable, which is not implemented")
