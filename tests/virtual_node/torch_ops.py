@@ -140,10 +140,10 @@ def _device_of(op: OpOverload, tensors: list[Tensor], kwargs: dict[str, Any]) ->
     return torch.cuda.current_device() if index is None else index
 
 
-def _needs_values(op: OpOverload, tensors: list[Tensor]) -> bool:
+def _needs_values(op: OpOverload, args: Any) -> bool:
     """Whether the host must see the data to know the result's shape; a GPU synchronises there too."""
-    if op.__name__.startswith("index."):
-        return any(tensor.dtype in (torch.bool, torch.uint8) for tensor in tensors[1:])
+    if op.__name__.startswith(("index.", "_index_put_impl")):
+        return any(tensor.dtype in (torch.bool, torch.uint8) for tensor in _tensors(args[1]))
     return torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags
 
 
@@ -189,7 +189,7 @@ def _execute(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     device = _device_of(op, tensors, kwargs)
     run = _on_cpu(op, device, args, kwargs)
     queued = torch_streams.state(device) != State.IDLE
-    if queued and _needs_values(op, tensors):
+    if queued and _needs_values(op, args):
         torch.cuda.current_stream(device).synchronize()
         queued = False
     if queued:

@@ -63,3 +63,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *, CUtensorMapDataType, cuuint32_t, 
 // PyTorch adds the driver's log to its error messages. Refusals here are printed instead.
 CUresult cuLogsRegisterCallback(CUlogsCallback, void *, CUlogsCallbackHandle *) { return CUDA_ERROR_NOT_SUPPORTED; }
 #endif
+
+// NVRTC calls this undocumented one without checking that it exists, and does well without the table.
+CUresult cuGetExportTable(const void **table, const CUuuid *) {
+  *table = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
