@@ -24,6 +24,8 @@ def environment(gpus: int, *, sms: int = 8, capability: int = 90) -> dict[str, s
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
         # NVRTC would ask the driver for its cache.
         "CUDA_CACHE_DISABLE": "1",
+        # PyTorch would ask NVML, which the node lacks, how to export an expandable segment.
+        "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0",
         "GLOO_SOCKET_IFNAME": "lo",
         "VIRTUAL_NODE_GPUS": str(gpus),
         "VIRTUAL_NODE_SMS": str(sms),

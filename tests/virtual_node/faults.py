@@ -20,7 +20,7 @@ def _inject(device: int | None, *words: object) -> None:
 
 
 def fail(call: str, code: int = UNKNOWN, *, nth: int | None = None, device: int | None = None) -> None:
-    """Make a driver or runtime call return `code`: always, or only the `nth` time from now, counted from 1."""
+    """Make a driver or runtime call return `code`: always, or only its `nth` call from now (1 is next)."""
     if not any(hasattr(library.loaded(), call + suffix) for suffix in ("", "_v2")):
         raise ValueError(f"the node has no call named {call}")
     _inject(device, "fail", call, int(code), nth or 0)

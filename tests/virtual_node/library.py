@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-
 from pathlib import Path
 
 from . import cache, is_active

@@ -31,7 +31,7 @@ _random_lock = threading.Lock()
 
 
 def install() -> None:
-    registry = torch._C._dispatch_library("IMPL", "aten", "")
+    registry: Any = torch._C._dispatch_library("IMPL", "aten", "")
     # Dropping it would undo the registrations, which other threads may use until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(registry))
     kernels: dict[str, Callable[..., Any]] = {
@@ -126,7 +126,7 @@ def _blank(value: int, tensor: Tensor) -> Tensor:
     if not tensor.is_cuda:
         return tensor
     blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_CPU)
-    blank.untyped_storage().fill_(value)
+    ctypes.memset(blank.data_ptr(), value, blank.untyped_storage().nbytes())
     return blank
 
 

@@ -51,7 +51,7 @@ def state(device: int) -> State:
 
 
 def submit(device: int, function: Callable[[], object]) -> None:
-    """Have the stream's own thread call `function` when it gets there, or at each replay if it is capturing."""
+    """Have the stream's thread call `function` when it gets there; if captured, at each replay."""
     global _owner
     _owner = os.getpid()
     key = next(_keys)

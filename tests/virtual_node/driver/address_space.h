@@ -7,11 +7,11 @@
 #include "node.h"
 
 struct Region {
-  enum Kind { allocation, mapping, host_allocation, registration } kind;
-  uint64_t start, end;
-  int owner;                    // the device's index, or -1 for host memory
-  unsigned readable, writable;  // a bit for each device's index
-  const char *counted;
+    enum Kind { allocation, mapping, host_allocation, registration } kind;
+    uint64_t start, end;
+    int owner;                    // the device's index, or -1 for host memory
+    unsigned readable, writable;  // a bit for each device's index
+    const char *counted;
 };
 
 void add_region(const Region &region);
@@ -22,7 +22,7 @@ std::vector<Region> regions_within(uint64_t start, uint64_t end);
 
 // While one exists, no region is removed or loses access. Never take `driver_mutex` under it.
 struct MemoryInUse {
-  MemoryInUse();
-  ~MemoryInUse();
-  uint64_t generation;  // regions found under an earlier one may be gone
+    MemoryInUse();
+    ~MemoryInUse();
+    uint64_t generation;  // regions found under an earlier one may be gone
 };

@@ -10,25 +10,25 @@
 using LaneCounts = std::map<CUstream, size_t>;
 
 struct Capture {
-  struct Step {
-    CUstream lane;
-    Work work;  // empty in a record or a wait
-    int after;  // the step that a wait is for, or -1
-  };
-  std::vector<Step> steps;
-  std::map<CUstream, LaneCounts> lanes;
-  CUstream origin;
-  CUcontext context;
-  CUstreamCaptureMode mode;
-  std::thread::id thread;
-  cuuint64_t id;
-  bool invalid, ended;
+    struct Step {
+        CUstream lane;
+        Work work;  // empty in a record or a wait
+        int after;  // the step that a wait is for, or -1
+    };
+    std::vector<Step> steps;
+    std::map<CUstream, LaneCounts> lanes;
+    CUstream origin;
+    CUcontext context;
+    CUstreamCaptureMode mode;
+    std::thread::id thread;
+    cuuint64_t id;
+    bool invalid, ended;
 };
 
 struct CapturePoint {
-  std::shared_ptr<Capture> capture;
-  int step;
-  LaneCounts before;
+    std::shared_ptr<Capture> capture;
+    int step;
+    LaneCounts before;
 };
 
 void capture_work(CUstream stream, Work work);

@@ -4,11 +4,11 @@
 #include "node.h"
 
 struct Faults {
-  std::atomic<unsigned> unreachable;  // a bit for each peer's index
-  std::atomic<bool> drop_peer_writes, stale_peer_reads, skip_launches, stalled;
-  std::atomic<long> stores_until_stall;  // peer stores; 0 if no stall is due
-  std::atomic<long> delay_ns;
-  std::atomic<int> capability;
+    std::atomic<unsigned> unreachable;  // a bit for each peer's index
+    std::atomic<bool> drop_peer_writes, stale_peer_reads, skip_launches, stalled;
+    std::atomic<long> stores_until_stall;  // peer stores; 0 if no stall is due
+    std::atomic<long> delay_ns;
+    std::atomic<int> capability;
 };
 
 Faults &faults_of(int index);

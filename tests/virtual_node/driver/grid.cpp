@@ -8,21 +8,21 @@
 #include "address_space.h"
 
 struct Barrier {
-  std::vector<Thread *> waiting;
-  uint32_t expected, votes;
+    std::vector<Thread *> waiting;
+    uint32_t expected, votes;
 };
 
 struct Warp {
-  uint32_t alive, arrived;
-  uint32_t values[32];
+    uint32_t alive, arrived;
+    uint32_t values[32];
 };
 
 struct Block {
-  Thread *threads;
-  uint32_t alive;
-  std::vector<Thread *> ready, next_round;
-  Barrier barriers[16];
-  Warp warps[32];
+    Thread *threads;
+    uint32_t alive;
+    std::vector<Thread *> ready, next_round;
+    Barrier barriers[16];
+    Warp warps[32];
 };
 
 namespace {
@@ -31,201 +31,206 @@ constexpr uint32_t ITERATIONS_PER_TURN = 256;
 constexpr int YIELDS_BEFORE_SLEEP = 16;
 
 void release(Thread &thread) {
-  thread.state = Thread::released;
-  thread.block->ready.push_back(&thread);
+    thread.state = Thread::released;
+    thread.block->ready.push_back(&thread);
 }
 
 // True the second time that a thread calls a hook which made it wait.
 bool was_released(Thread &thread) {
-  bool released = thread.state == Thread::released;
-  thread.state = released ? Thread::running : Thread::waiting;
-  return released;
+    bool released = thread.state == Thread::released;
+    thread.state = released ? Thread::running : Thread::waiting;
+    return released;
 }
 
 // Here and in a warp, a thread that has exited is not waited for.
 void open_if_complete(Block &block, Barrier &barrier) {
-  uint32_t arrived = barrier.waiting.size();
-  if (arrived < (barrier.expected ? barrier.expected : block.alive)) return;
-  for (Thread *thread : barrier.waiting) {
-    thread->data.u32[0] = barrier.votes;
-    thread->data.u32[1] = arrived - barrier.votes;
-    release(*thread);
-  }
-  barrier.waiting.clear();
-  barrier.votes = 0;
+    uint32_t arrived = barrier.waiting.size();
+    if (arrived < (barrier.expected ? barrier.expected : block.alive)) return;
+    for (Thread *thread : barrier.waiting) {
+        thread->data.u32[0] = barrier.votes;
+        thread->data.u32[1] = arrived - barrier.votes;
+        release(*thread);
+    }
+    barrier.waiting.clear();
+    barrier.votes = 0;
 }
 
 void exchange_if_complete(Block &block, uint32_t number, uint32_t mask) {
-  Warp &warp = block.warps[number];
-  Thread *lanes = block.threads + 32 * number;
-  uint32_t members = mask & warp.alive;
-  if (members & ~warp.arrived) return;
-  for (uint32_t rest = members; rest; rest &= rest - 1)
-    if (lanes[__builtin_ctz(rest)].warp_mask != mask) return;
-  warp.arrived &= ~members;
-  for (uint32_t rest = members; rest; rest &= rest - 1) {
-    Thread &thread = lanes[__builtin_ctz(rest)];
-    warp.values[thread.index % 32] = thread.warp_value;
-    thread.lanes = warp.values;
-    thread.lane_mask = members;
-    release(thread);
-  }
+    Warp &warp = block.warps[number];
+    Thread *lanes = block.threads + 32 * number;
+    uint32_t members = mask & warp.alive;
+    if (members & ~warp.arrived) return;
+    for (uint32_t rest = members; rest; rest &= rest - 1)
+        if (lanes[__builtin_ctz(rest)].warp_mask != mask) return;
+    warp.arrived &= ~members;
+    for (uint32_t rest = members; rest; rest &= rest - 1) {
+        Thread &thread = lanes[__builtin_ctz(rest)];
+        warp.values[thread.index % 32] = thread.warp_value;
+        thread.lanes = warp.values;
+        thread.lane_mask = members;
+        release(thread);
+    }
 }
 
 void retire(Thread &thread) {
-  Block &block = *thread.block;
-  uint32_t number = thread.index / 32;
-  Warp &warp = block.warps[number];
-  block.alive--;
-  warp.alive &= ~(1u << thread.index % 32);
-  thread.grid->progressed = true;
-  for (Barrier &barrier : block.barriers)
-    if (!barrier.waiting.empty()) open_if_complete(block, barrier);
-  for (uint32_t lane = 0; lane < 32 && warp.arrived; lane++)
-    if (warp.arrived >> lane & 1) exchange_if_complete(block, number, block.threads[32 * number + lane].warp_mask);
+    Block &block = *thread.block;
+    uint32_t number = thread.index / 32;
+    Warp &warp = block.warps[number];
+    block.alive--;
+    warp.alive &= ~(1u << thread.index % 32);
+    thread.grid->progressed = true;
+    for (Barrier &barrier : block.barriers)
+        if (!barrier.waiting.empty()) open_if_complete(block, barrier);
+    for (uint32_t lane = 0; lane < 32 && warp.arrived; lane++)
+        if (warp.arrived >> lane & 1)
+            exchange_if_complete(block, number, block.threads[32 * number + lane].warp_mask);
 }
 
 // Runs each thread until it exits, gives way, or waits for one that gave way.
 void run_round(Grid &grid, Block &block) {
-  auto run = grid.launch.kernel->run;
-  std::vector<Thread *> turn = std::exchange(block.next_round, {});
-  for (; !turn.empty(); turn.clear(), turn.swap(block.ready)) {
-    for (Thread *thread : turn) {
-      if (grid.interrupted) {
-        block.next_round.push_back(thread);
-      } else if ((thread->site = run(thread, thread->site)) == VN_EXITED) {
-        retire(*thread);
-      } else if (thread->state == Thread::running) {
-        block.next_round.push_back(thread);
-      }
+    auto run = grid.launch.kernel->run;
+    std::vector<Thread *> turn = std::exchange(block.next_round, {});
+    for (; !turn.empty(); turn.clear(), turn.swap(block.ready)) {
+        for (Thread *thread : turn) {
+            if (grid.interrupted) {
+                block.next_round.push_back(thread);
+            } else if ((thread->site = run(thread, thread->site)) == VN_EXITED) {
+                retire(*thread);
+            } else if (thread->state == Thread::running) {
+                block.next_round.push_back(thread);
+            }
+        }
     }
-  }
-  if (!block.alive || !block.next_round.empty()) return;
-  Thread *stuck = block.threads;
-  while (stuck->site == VN_EXITED) stuck++;
-  fail(*stuck, stuck->site, CUDA_ERROR_LAUNCH_FAILED, "deadlock: every thread of the block waits for another");
+    if (!block.alive || !block.next_round.empty()) return;
+    Thread *stuck = block.threads;
+    while (stuck->site == VN_EXITED) stuck++;
+    fail(*stuck, stuck->site, CUDA_ERROR_LAUNCH_FAILED,
+         "deadlock: every thread of the block waits for another");
 }
 
 void unflatten(size_t index, const uint32_t shape[3], uint32_t position[3]) {
-  for (int axis = 0; axis < 3; index /= shape[axis++]) position[axis] = index % shape[axis];
+    for (int axis = 0; axis < 3; index /= shape[axis++]) position[axis] = index % shape[axis];
 }
 
 size_t volume(const uint32_t shape[3]) { return size_t(shape[0]) * shape[1] * shape[2]; }
 size_t aligned(size_t size) { return (size + 15) & ~size_t{15}; }
 
 std::vector<Block> create_blocks(Grid &grid) {
-  // Kept between launches, which would otherwise spend most of their time in page faults.
-  thread_local std::vector<Thread> threads;
-  thread_local std::vector<uint8_t> storage;
-  const Launch &launch = grid.launch;
-  size_t block_size = volume(launch.block), shared_bytes = aligned(launch.shared_bytes);
-  size_t local_bytes = aligned(launch.kernel->local_bytes);
-  size_t thread_bytes = local_bytes + aligned(launch.kernel->register_count * sizeof(vn_register));
-  std::vector<Block> blocks(volume(launch.grid));
-  threads.assign(blocks.size() * block_size, Thread{});
-  storage.resize(std::max(storage.size(), blocks.size() * (shared_bytes + block_size * thread_bytes)), GARBAGE);
-  uint8_t *next = storage.data();
-  for (size_t number = 0; number < blocks.size(); number++) {
-    Block &block = blocks[number];
-    Thread model{};
-    memcpy(model.ntid, launch.block, sizeof model.ntid);
-    memcpy(model.nctaid, launch.grid, sizeof model.nctaid);
-    unflatten(number, launch.grid, model.ctaid);
-    model.params = launch.parameters.data();
-    model.grid = &grid, model.block = &block, model.site = VN_START;
-    model.shared = std::exchange(next, next + shared_bytes);
-    memset(model.shared, GARBAGE, shared_bytes);
-    block.threads = &threads[number * block_size];
-    block.alive = block_size;
-    for (uint32_t index = 0; index < block_size; index++, next += thread_bytes) {
-      Thread &thread = block.threads[index] = model;
-      unflatten(thread.index = index, launch.block, thread.tid);
-      thread.local = next;
-      thread.registers = reinterpret_cast<vn_register *>(next + local_bytes);
-      block.warps[index / 32].alive |= 1u << index % 32;
-      block.next_round.push_back(&thread);
+    // Kept between launches, which would otherwise spend most of their time in page faults.
+    thread_local std::vector<Thread> threads;
+    thread_local std::vector<uint8_t> storage;
+    const Launch &launch = grid.launch;
+    size_t block_size = volume(launch.block), shared_bytes = aligned(launch.shared_bytes);
+    size_t local_bytes = aligned(launch.kernel->local_bytes);
+    size_t thread_bytes = local_bytes + aligned(launch.kernel->register_count * sizeof(vn_register));
+    std::vector<Block> blocks(volume(launch.grid));
+    threads.assign(blocks.size() * block_size, Thread{});
+    storage.resize(std::max(storage.size(), blocks.size() * (shared_bytes + block_size * thread_bytes)),
+                   GARBAGE);
+    uint8_t *next = storage.data();
+    for (size_t number = 0; number < blocks.size(); number++) {
+        Block &block = blocks[number];
+        Thread model{};
+        memcpy(model.ntid, launch.block, sizeof model.ntid);
+        memcpy(model.nctaid, launch.grid, sizeof model.nctaid);
+        unflatten(number, launch.grid, model.ctaid);
+        model.params = launch.parameters.data();
+        model.grid = &grid, model.block = &block, model.site = VN_START;
+        model.shared = std::exchange(next, next + shared_bytes);
+        memset(model.shared, GARBAGE, shared_bytes);
+        block.threads = &threads[number * block_size];
+        block.alive = block_size;
+        for (uint32_t index = 0; index < block_size; index++, next += thread_bytes) {
+            Thread &thread = block.threads[index] = model;
+            unflatten(thread.index = index, launch.block, thread.tid);
+            thread.local = next;
+            thread.registers = reinterpret_cast<vn_register *>(next + local_bytes);
+            block.warps[index / 32].alive |= 1u << index % 32;
+            block.next_round.push_back(&thread);
+        }
     }
-  }
-  return blocks;
+    return blocks;
 }
 
 }  // namespace
 
 void run_grid(const Launch &launch) {
-  Grid grid{launch, faults_of(launch.device->index), {}, false, false};
-  std::vector<Block> blocks = create_blocks(grid);
-  uint64_t generation = 0;
-  for (size_t idle_rounds = 0, alive = 1; alive;) {
-    alive = 0;
-    grid.progressed = false;
-    for (Block &block : blocks) {
-      wait_while_stalled(launch.device);
-      if (launch.device->error) return;
-      grid.interrupted = false;
-      MemoryInUse in_use;
-      if (std::exchange(generation, in_use.generation) != in_use.generation)
-        grid.windows.assign(launch.kernel->site_count, {});
-      run_round(grid, block);
-      alive += block.alive;
+    Grid grid{launch, faults_of(launch.device->index), {}, false, false, false};
+    std::vector<Block> blocks = create_blocks(grid);
+    uint64_t generation = 0;
+    for (size_t idle_rounds = 0, alive = 1; alive;) {
+        alive = 0;
+        grid.progressed = false;
+        for (Block &block : blocks) {
+            wait_while_stalled(launch.device);
+            if (launch.device->error) return;
+            grid.interrupted = false;
+            MemoryInUse in_use;
+            if (std::exchange(generation, in_use.generation) != in_use.generation)
+                grid.windows.assign(launch.kernel->site_count, {});
+            run_round(grid, block);
+            if (grid.failed) return;
+            alive += block.alive;
+        }
+        idle_rounds = grid.progressed ? 0 : idle_rounds + 1;
+        if (idle_rounds > YIELDS_BEFORE_SLEEP)
+            std::this_thread::sleep_for(std::chrono::microseconds(std::min<size_t>(idle_rounds, 200)));
+        else if (idle_rounds)
+            sched_yield();
     }
-    idle_rounds = grid.progressed ? 0 : idle_rounds + 1;
-    if (idle_rounds > YIELDS_BEFORE_SLEEP)
-      std::this_thread::sleep_for(std::chrono::microseconds(std::min<size_t>(idle_rounds, 200)));
-    else if (idle_rounds)
-      sched_yield();
-  }
 }
 
 int fail(Thread &thread, int site, CUresult code, const std::string &reason) {
-  const Launch &launch = thread.grid->launch;
-  const vn_site &where = launch.kernel->sites[site];
-  using std::to_string;
-  kill_context(launch.device, code,
-               reason + "\n  in " + launch.kernel->name + ", block " + to_string(thread.ctaid[0]) + ", thread " +
-                   to_string(thread.index) + ": " + where.opcode + ", PTX line " + to_string(where.ptx_line) + " " +
-                   where.source);
-  thread.grid->interrupted = true;
-  return 0;
+    const Launch &launch = thread.grid->launch;
+    const vn_site &where = launch.kernel->sites[site];
+    using std::to_string;
+    kill_context(launch.device, code,
+                 reason + "\n  in " + launch.kernel->name + ", block " + to_string(thread.ctaid[0]) +
+                     ", thread " + to_string(thread.index) + ": " + where.opcode + ", PTX line " +
+                     to_string(where.ptx_line) + " " + where.source);
+    thread.grid->interrupted = thread.grid->failed = true;
+    return 0;
 }
 
 int vn_barrier(vn_thread *t, int site, uint32_t id, uint32_t threads, int vote) {
-  Thread &thread = *static_cast<Thread *>(t);
-  if (was_released(thread)) return 1;
-  if (id >= 16 || threads % 32) return fail(thread, site, CUDA_ERROR_ILLEGAL_INSTRUCTION, "no such barrier");
-  Barrier &barrier = thread.block->barriers[id];
-  barrier.expected = threads;
-  barrier.votes += vote != 0;
-  barrier.waiting.push_back(&thread);
-  open_if_complete(*thread.block, barrier);
-  return 0;
+    Thread &thread = *static_cast<Thread *>(t);
+    if (was_released(thread)) return 1;
+    if (id >= 16 || threads % 32)
+        return fail(thread, site, CUDA_ERROR_ILLEGAL_INSTRUCTION, "no such barrier");
+    Barrier &barrier = thread.block->barriers[id];
+    barrier.expected = threads;
+    barrier.votes += vote != 0;
+    barrier.waiting.push_back(&thread);
+    open_if_complete(*thread.block, barrier);
+    return 0;
 }
 
 int vn_warp(vn_thread *t, uint32_t mask, uint32_t value) {
-  Thread &thread = *static_cast<Thread *>(t);
-  if (was_released(thread)) return 1;
-  thread.warp_mask = mask;
-  thread.warp_value = value;
-  thread.block->warps[thread.index / 32].arrived |= 1u << thread.index % 32;
-  exchange_if_complete(*thread.block, thread.index / 32, mask);
-  return 0;
+    Thread &thread = *static_cast<Thread *>(t);
+    if (was_released(thread)) return 1;
+    thread.warp_mask = mask;
+    thread.warp_value = value;
+    thread.block->warps[thread.index / 32].arrived |= 1u << thread.index % 32;
+    exchange_if_complete(*thread.block, thread.index / 32, mask);
+    return 0;
 }
 
 int vn_clock(vn_thread *t) {
-  static_cast<Thread *>(t)->polled = true;
-  t->data.u64[0] = now_ns();
-  return 1;
+    static_cast<Thread *>(t)->polled = true;
+    t->data.u64[0] = now_ns();
+    return 1;
 }
 
 // An iteration that polled and stored nothing is a spin, and only another thread can end it.
 int vn_loop(vn_thread *t) {
-  Thread &thread = *static_cast<Thread *>(t);
-  if (std::exchange(thread.gave_way, false)) return 1;
-  bool spinning = thread.polled && !thread.stored;
-  thread.polled = thread.stored = false;
-  thread.gave_way = spinning || ++thread.iterations % ITERATIONS_PER_TURN == 0;
-  return !thread.gave_way;
+    Thread &thread = *static_cast<Thread *>(t);
+    if (std::exchange(thread.gave_way, false)) return 1;
+    bool spinning = thread.polled && !thread.stored;
+    thread.polled = thread.stored = false;
+    thread.gave_way = spinning || ++thread.iterations % ITERATIONS_PER_TURN == 0;
+    return !thread.gave_way;
 }
 
 int vn_trap(vn_thread *t, int site) {
-  return fail(*static_cast<Thread *>(t), site, CUDA_ERROR_LAUNCH_FAILED, "the kernel executed a trap");
+    return fail(*static_cast<Thread *>(t), site, CUDA_ERROR_LAUNCH_FAILED, "the kernel executed a trap");
 }

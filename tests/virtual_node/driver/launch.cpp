@@ -8,65 +8,68 @@
 namespace {
 
 void check_shape(CUfunction function, const CUlaunchConfig &config) {
-  const vn_kernel *kernel = function->kernel;
-  const uint32_t block[3] = {config.blockDimX, config.blockDimY, config.blockDimZ};
-  uint64_t threads = uint64_t(block[0]) * block[1] * block[2];
-  require(config.gridDimX && config.gridDimY && config.gridDimZ && threads, CUDA_ERROR_INVALID_VALUE,
-          "the grid or the block is empty");
-  require(threads <= kernel->max_threads, CUDA_ERROR_INVALID_VALUE, "the block is larger than the kernel allows");
-  require(!kernel->required_block[0] || !memcmp(block, kernel->required_block, sizeof block),
-          CUDA_ERROR_INVALID_VALUE, "the block is not the shape that the kernel requires");
-  require(config.sharedMemBytes <= unsigned(function->max_dynamic_shared), CUDA_ERROR_INVALID_VALUE,
-          "more dynamic shared memory than the function allows");
+    const vn_kernel *kernel = function->kernel;
+    const uint32_t block[3] = {config.blockDimX, config.blockDimY, config.blockDimZ};
+    uint64_t threads = uint64_t(block[0]) * block[1] * block[2];
+    require(config.gridDimX && config.gridDimY && config.gridDimZ && threads, CUDA_ERROR_INVALID_VALUE,
+            "the grid or the block is empty");
+    require(threads <= kernel->max_threads, CUDA_ERROR_INVALID_VALUE,
+            "the block is larger than the kernel allows");
+    require(!kernel->required_block[0] || !memcmp(block, kernel->required_block, sizeof block),
+            CUDA_ERROR_INVALID_VALUE, "the block is not the shape that the kernel requires");
+    require(config.sharedMemBytes <= unsigned(function->max_dynamic_shared), CUDA_ERROR_INVALID_VALUE,
+            "more dynamic shared memory than the function allows");
 }
 
 void check_attributes(CUcontext context, const CUlaunchConfig &config) {
-  for (const CUlaunchAttribute *item = config.attrs; item < config.attrs + config.numAttrs; item++) {
-    require(item->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CUDA_ERROR_NOT_SUPPORTED,
-            "this launch attribute is not implemented");
-    require(!item->value.programmaticStreamSerializationAllowed ||
-                attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9,
-            CUDA_ERROR_NOT_SUPPORTED, "programmatic dependent launch needs compute capability 9.0");
-  }
+    for (const CUlaunchAttribute *item = config.attrs; item < config.attrs + config.numAttrs; item++) {
+        require(item->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CUDA_ERROR_NOT_SUPPORTED,
+                "this launch attribute is not implemented");
+        require(!item->value.programmaticStreamSerializationAllowed ||
+                    attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9,
+                CUDA_ERROR_NOT_SUPPORTED, "programmatic dependent launch needs compute capability 9.0");
+    }
 }
 
 void launch_kernel(CUfunction function, const CUlaunchConfig &config, void **arguments, void **extra) {
-  CUcontext context = current_context();
-  // Before any check, so that a benchmark of the caller does not time the node.
-  if (faults_of(context->index).skip_launches) return void(++*function->launches);
-  const vn_kernel *kernel = known_function(function)->kernel;
-  CUstream stream = resolve(config.hStream);
-  require(function->context == context && stream->context == context, CUDA_ERROR_INVALID_HANDLE,
-          "the function or the stream belongs to a context that is not current");
-  require(!extra && (arguments || !kernel->parameter_count), CUDA_ERROR_INVALID_VALUE,
-          "arguments must come through kernelParams");
-  check_shape(function, config);
-  check_attributes(context, config);
-  Launch launch{kernel,
-                context,
-                {config.gridDimX, config.gridDimY, config.gridDimZ},
-                {config.blockDimX, config.blockDimY, config.blockDimZ},
-                kernel->shared_bytes + config.sharedMemBytes,
-                std::vector<uint8_t>(kernel->parameter_bytes)};
-  for (uint32_t i = 0; i < kernel->parameter_count; i++)
-    memcpy(&launch.parameters[kernel->parameters[i].offset], arguments[i], kernel->parameters[i].size);
-  submit(stream, [launch = std::move(launch), loaded = function->loaded, runs = function->runs] {
-    if (!*loaded) return kill_context(launch.device, CUDA_ERROR_LAUNCH_FAILED, "a queued kernel's module was unloaded");
-    ++*runs;
-    run_grid(launch);
-  });
-  ++*function->launches;
+    CUcontext context = current_context();
+    // Before any check, so that a benchmark of the caller does not time the node.
+    if (faults_of(context->index).skip_launches) return void(++*function->launches);
+    const vn_kernel *kernel = known_function(function)->kernel;
+    CUstream stream = resolve(config.hStream);
+    require(function->context == context && stream->context == context, CUDA_ERROR_INVALID_HANDLE,
+            "the function or the stream belongs to a context that is not current");
+    require(!extra && (arguments || !kernel->parameter_count), CUDA_ERROR_INVALID_VALUE,
+            "arguments must come through kernelParams");
+    check_shape(function, config);
+    check_attributes(context, config);
+    Launch launch{kernel,
+                  context,
+                  {config.gridDimX, config.gridDimY, config.gridDimZ},
+                  {config.blockDimX, config.blockDimY, config.blockDimZ},
+                  kernel->shared_bytes + config.sharedMemBytes,
+                  std::vector<uint8_t>(kernel->parameter_bytes)};
+    for (uint32_t i = 0; i < kernel->parameter_count; i++)
+        memcpy(&launch.parameters[kernel->parameters[i].offset], arguments[i], kernel->parameters[i].size);
+    submit(stream, [launch = std::move(launch), loaded = function->loaded, runs = function->runs] {
+        if (!*loaded)
+            return kill_context(launch.device, CUDA_ERROR_LAUNCH_FAILED,
+                                "a queued kernel's module was unloaded");
+        ++*runs;
+        run_grid(launch);
+    });
+    ++*function->launches;
 }
 
 }  // namespace
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
-  return entry(__func__, Needs::context, [&] { launch_kernel(function, *config, arguments, extra); });
+    return entry(__func__, Needs::context, [&] { launch_kernel(function, *config, arguments, extra); });
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
-                        void **extra) {
-  CUlaunchConfig config{grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, nullptr, 0};
-  return entry(__func__, Needs::context, [&] { launch_kernel(function, config, arguments, extra); });
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared,
+                        CUstream stream, void **arguments, void **extra) {
+    CUlaunchConfig config{grid_x, grid_y, grid_z, block_x, block_y, block_z, shared, stream, nullptr, 0};
+    return entry(__func__, Needs::context, [&] { launch_kernel(function, config, arguments, extra); });
 }

@@ -15,9 +15,9 @@
 #include "devices.h"
 
 struct CUmod_st {
-  std::deque<CUfunc_st> functions;
-  std::shared_ptr<std::atomic<bool>> loaded;
-  const char *counted;
+    std::deque<CUfunc_st> functions;
+    std::shared_ptr<std::atomic<bool>> loaded;
+    const char *counted;
 };
 
 namespace {
@@ -26,124 +26,132 @@ auto &modules = immortal<std::set<CUmodule>>();
 auto &functions = immortal<std::set<CUfunction>>();
 
 std::string read_file(const std::string &path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw Refusal{CUDA_ERROR_FILE_NOT_FOUND, "cannot read " + path};
-  std::ostringstream text;
-  text << file.rdbuf();
-  return text.str();
+    std::ifstream file(path, std::ios::binary);
+    if (!file) throw Refusal{CUDA_ERROR_FILE_NOT_FOUND, "cannot read " + path};
+    std::ostringstream text;
+    text << file.rdbuf();
+    return text.str();
 }
 
 void check_cubin(const std::string &image) {
-  Elf64_Ehdr header{};
-  memcpy(&header, image.data(), std::min(image.size(), sizeof header));
-  require(!memcmp(header.e_ident, ELFMAG, SELFMAG) && header.e_machine == EM_CUDA &&
-              header.e_shoff + header.e_shnum * header.e_shentsize <= image.size() &&
-              header.e_phoff + header.e_phnum * header.e_phentsize <= image.size(),
-          CUDA_ERROR_INVALID_IMAGE, "the file is not a whole cubin");
+    Elf64_Ehdr header{};
+    memcpy(&header, image.data(), std::min(image.size(), sizeof header));
+    require(!memcmp(header.e_ident, ELFMAG, SELFMAG) && header.e_machine == EM_CUDA &&
+                header.e_shoff + header.e_shnum * header.e_shentsize <= image.size() &&
+                header.e_phoff + header.e_phnum * header.e_phentsize <= image.size(),
+            CUDA_ERROR_INVALID_IMAGE, "the file is not a whole cubin");
 }
 
 std::string variable(const char *name) {
-  const char *value = getenv(name);
-  if (!value) throw Refusal{CUDA_ERROR_NOT_INITIALIZED, std::string(name) + " is not set"};
-  return value;
+    const char *value = getenv(name);
+    if (!value) throw Refusal{CUDA_ERROR_NOT_INITIALIZED, std::string(name) + " is not set"};
+    return value;
 }
 
 void run_translator(std::string ptx, std::string library) {
-  std::string python = variable("VIRTUAL_NODE_PYTHON"), root = variable("VIRTUAL_NODE_ROOT");
-  const char *script =
-      "import sys; sys.path.insert(0, sys.argv.pop(1)); from tests.virtual_node.compiler import main; main()";
-  const char *arguments[] = {python.c_str(), "-IS", "-c", script, root.c_str(), ptx.c_str(), library.c_str(), nullptr};
-  pid_t child;
-  if (posix_spawn(&child, arguments[0], nullptr, nullptr, const_cast<char **>(arguments), environ)) return;
-  // Other threads' kernels go on meanwhile.
-  driver_mutex.unlock();
-  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
-  driver_mutex.lock();
+    std::string python = variable("VIRTUAL_NODE_PYTHON"), root = variable("VIRTUAL_NODE_ROOT");
+    const char *script =
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); from tests.virtual_node.compiler import main; "
+        "main()";
+    const char *arguments[] = {python.c_str(), "-IS",           "-c",   script, root.c_str(),
+                               ptx.c_str(),    library.c_str(), nullptr};
+    pid_t child;
+    if (posix_spawn(&child, arguments[0], nullptr, nullptr, const_cast<char **>(arguments), environ)) return;
+    // Other threads' kernels go on meanwhile.
+    driver_mutex.unlock();
+    while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
+    driver_mutex.lock();
 }
 
 const vn_module *translated(const std::string &path) {
-  std::string ptx = read_file(path);
-  std::string library = variable("VIRTUAL_NODE_KERNELS") + "/" + std::to_string(std::hash<std::string>()(ptx)) +
-                        "-" + std::to_string(ptx.size()) + ".so";
-  if (access(library.c_str(), R_OK)) run_translator(path, library);
-  // Never closed: a queued launch may still point into it.
-  void *handle = dlopen(library.c_str(), RTLD_NOW);
-  if (!handle) throw Refusal{CUDA_ERROR_INVALID_PTX, "could not translate " + path + ": " + dlerror()};
-  return static_cast<const vn_module *>(dlsym(handle, "vn_this_module"));
+    std::string ptx = read_file(path);
+    std::string library = variable("VIRTUAL_NODE_KERNELS") + "/" +
+                          std::to_string(std::hash<std::string>()(ptx)) + "-" + std::to_string(ptx.size()) +
+                          ".so";
+    if (access(library.c_str(), R_OK)) run_translator(path, library);
+    // Never closed: a queued launch may still point into it.
+    void *handle = dlopen(library.c_str(), RTLD_NOW);
+    if (!handle) throw Refusal{CUDA_ERROR_INVALID_PTX, "could not translate " + path + ": " + dlerror()};
+    return static_cast<const vn_module *>(dlsym(handle, "vn_this_module"));
 }
 
 CUmodule known_module(CUmodule module) {
-  require(modules.count(module), CUDA_ERROR_INVALID_HANDLE, "no such module");
-  return module;
+    require(modules.count(module), CUDA_ERROR_INVALID_HANDLE, "no such module");
+    return module;
 }
 
 }  // namespace
 
 CUfunction known_function(CUfunction function) {
-  require(functions.count(function), CUDA_ERROR_INVALID_HANDLE, "no such function");
-  return function;
+    require(functions.count(function), CUDA_ERROR_INVALID_HANDLE, "no such function");
+    return function;
 }
 
 CUresult cuModuleLoad(CUmodule *result, const char *name) {
-  return entry(__func__, Needs::context, [&] {
-    refuse_during_capture();
-    CUcontext context = current_context();
-    std::string path = name, ptx_path = path.substr(0, path.rfind('.')) + ".ptx";
-    if (path != ptx_path) check_cubin(read_file(path));
-    const vn_module *code = translated(ptx_path);
-    unsigned major = attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-    unsigned minor = attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    require(code->architecture <= 10 * major + minor && (path == ptx_path || code->architecture / 10 == major),
-            CUDA_ERROR_NO_BINARY_FOR_GPU, "it was compiled for another architecture");
-    CUmodule module = new CUmod_st{{}, std::make_shared<std::atomic<bool>>(true), count_created("modules")};
-    for (const vn_kernel *kernel = code->kernels; kernel < code->kernels + code->kernel_count; kernel++) {
-      std::string kernel_name = kernel->name;
-      module->functions.push_back({kernel, context, module->loaded, int(DEFAULT_SHARED_BYTES - kernel->shared_bytes),
-                                   &counter("launches " + kernel_name), &counter("runs " + kernel_name)});
-      functions.insert(&module->functions.back());
-    }
-    modules.insert(*result = module);
-  });
+    return entry(__func__, Needs::context, [&] {
+        refuse_during_capture();
+        CUcontext context = current_context();
+        std::string path = name, ptx_path = path.substr(0, path.rfind('.')) + ".ptx";
+        if (path != ptx_path) check_cubin(read_file(path));
+        const vn_module *code = translated(ptx_path);
+        unsigned major = attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+        unsigned minor = attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+        require(code->architecture <= 10 * major + minor &&
+                    (path == ptx_path || code->architecture / 10 == major),
+                CUDA_ERROR_NO_BINARY_FOR_GPU, "it was compiled for another architecture");
+        CUmodule module =
+            new CUmod_st{{}, std::make_shared<std::atomic<bool>>(true), count_created("modules")};
+        for (const vn_kernel *kernel = code->kernels; kernel < code->kernels + code->kernel_count; kernel++) {
+            std::string kernel_name = kernel->name;
+            module->functions.push_back(
+                {kernel, context, module->loaded, int(DEFAULT_SHARED_BYTES - kernel->shared_bytes),
+                 &counter("launches " + kernel_name), &counter("runs " + kernel_name)});
+            functions.insert(&module->functions.back());
+        }
+        modules.insert(*result = module);
+    });
 }
 
 CUresult cuModuleUnload(CUmodule module) {
-  return entry(__func__, Needs::context, [&] {
-    refuse_during_capture();
-    for (CUfunc_st &function : known_module(module)->functions) functions.erase(&function);
-    *module->loaded = false;
-    count_destroyed(module->counted);
-    modules.erase(module);
-    delete module;
-  });
+    return entry(__func__, Needs::context, [&] {
+        refuse_during_capture();
+        for (CUfunc_st &function : known_module(module)->functions) functions.erase(&function);
+        *module->loaded = false;
+        count_destroyed(module->counted);
+        modules.erase(module);
+        delete module;
+    });
 }
 
 CUresult cuModuleGetFunction(CUfunction *result, CUmodule module, const char *name) {
-  return entry(__func__, Needs::context, [&] {
-    for (CUfunc_st &function : known_module(module)->functions)
-      if (!strcmp(function.kernel->name, name)) return void(*result = &function);
-    throw Refusal{CUDA_ERROR_NOT_FOUND, std::string("the module has no kernel named ") + name};
-  });
+    return entry(__func__, Needs::context, [&] {
+        for (CUfunc_st &function : known_module(module)->functions)
+            if (!strcmp(function.kernel->name, name)) return void(*result = &function);
+        throw Refusal{CUDA_ERROR_NOT_FOUND, std::string("the module has no kernel named ") + name};
+    });
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
-  return entry(__func__, Needs::context, [&] {
-    const vn_kernel *kernel = known_function(function)->kernel;
-    switch (attribute) {
-      case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = kernel->max_threads; break;
-      case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: *value = kernel->shared_bytes; break;
-      case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: *value = kernel->local_bytes; break;
-      case CU_FUNC_ATTRIBUTE_NUM_REGS: *value = std::min(kernel->register_count, 255u); break;
-      case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: *value = function->max_dynamic_shared; break;
-      default: throw Refusal{CUDA_ERROR_INVALID_VALUE, "this attribute is not implemented"};
-    }
-  });
+    return entry(__func__, Needs::context, [&] {
+        const vn_kernel *kernel = known_function(function)->kernel;
+        switch (attribute) {
+            case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: *value = kernel->max_threads; break;
+            case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: *value = kernel->shared_bytes; break;
+            case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: *value = kernel->local_bytes; break;
+            case CU_FUNC_ATTRIBUTE_NUM_REGS: *value = std::min(kernel->register_count, 255u); break;
+            case CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:
+                *value = function->max_dynamic_shared;
+                break;
+            default: throw Refusal{CUDA_ERROR_INVALID_VALUE, "this attribute is not implemented"};
+        }
+    });
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  return entry(__func__, Needs::context, [&] {
-    int room = MAX_SHARED_BYTES - known_function(function)->kernel->shared_bytes;
-    require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0 && value <= room,
-            CUDA_ERROR_INVALID_VALUE, "only dynamic shared memory can be set, up to the device's limit");
-    function->max_dynamic_shared = value;
-  });
+    return entry(__func__, Needs::context, [&] {
+        int room = MAX_SHARED_BYTES - known_function(function)->kernel->shared_bytes;
+        require(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value >= 0 && value <= room,
+                CUDA_ERROR_INVALID_VALUE, "only dynamic shared memory can be set, up to the device's limit");
+        function->max_dynamic_shared = value;
+    });
 }

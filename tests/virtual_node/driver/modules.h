@@ -6,11 +6,11 @@
 #include "node.h"
 
 struct CUfunc_st {
-  const vn_kernel *kernel;
-  CUcontext context;
-  std::shared_ptr<std::atomic<bool>> loaded;
-  int max_dynamic_shared;
-  std::atomic<long> *launches, *runs;
+    const vn_kernel *kernel;
+    CUcontext context;
+    std::shared_ptr<std::atomic<bool>> loaded;
+    int max_dynamic_shared;
+    std::atomic<long> *launches, *runs;
 };
 
 CUfunction known_function(CUfunction function);

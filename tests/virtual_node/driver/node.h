@@ -23,27 +23,27 @@ constexpr int DEFAULT_SHARED_BYTES = 48 << 10, MAX_SHARED_BYTES = 99 << 10;
 
 // A device and its primary context, the only kind there is.
 struct CUctx_st {
-  int index;    // on the node, whatever CUDA_VISIBLE_DEVICES says
-  int ordinal;  // in this process
-  int retained;
-  unsigned enabled_peers;  // a bit for each index
-  CUstream legacy_stream;
-  std::atomic<CUresult> error;  // sticky
+    int index;    // on the node, whatever CUDA_VISIBLE_DEVICES says
+    int ordinal;  // in this process
+    int retained;
+    unsigned enabled_peers;  // a bit for each index
+    CUstream legacy_stream;
+    std::atomic<CUresult> error;  // sticky
 };
 
 // Stream threads outlive `main`, so nothing that they touch may have a destructor run at exit.
 template <class T>
 T &immortal() {
-  return *new T();
+    return *new T();
 }
 
 struct Refusal {
-  CUresult code;
-  std::string reason;  // printed, unless empty
+    CUresult code;
+    std::string reason;  // printed, unless empty
 };
 
 inline void require(bool condition, CUresult code, const char *reason) {
-  if (!condition) throw Refusal{code, reason};
+    if (!condition) throw Refusal{code, reason};
 }
 
 // node.cpp
@@ -62,7 +62,7 @@ uint64_t now_ns();
 
 template <class Body>
 CUresult entry(const char *name, Needs needs, Body body) {
-  return enter(name, needs, [](void *closure) { (*static_cast<Body *>(closure))(); }, &body);
+    return enter(name, needs, [](void *closure) { (*static_cast<Body *>(closure))(); }, &body);
 }
 
 // counters.cpp

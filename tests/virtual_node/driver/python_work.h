@@ -3,10 +3,10 @@
 
 // While a host thread waits for a stream, the stream may need the GIL. This gives it up, if need be.
 class PythonMayRun {
- public:
-  PythonMayRun();
-  ~PythonMayRun();
+  public:
+    PythonMayRun();
+    ~PythonMayRun();
 
- private:
-  void *thread_state = nullptr;
+  private:
+    void *thread_state = nullptr;
 };

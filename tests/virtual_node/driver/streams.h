@@ -14,26 +14,26 @@ struct Capture;
 
 // A point in a stream: reached once that many items are done.
 struct Marker {
-  std::shared_ptr<CUstream_st> stream;
-  uint64_t position;
-  bool reached() const;
+    std::shared_ptr<CUstream_st> stream;
+    uint64_t position;
+    bool reached() const;
 };
 
 struct CUstream_st : std::enable_shared_from_this<CUstream_st> {
-  struct Item {
-    Work work;  // may be empty
-    std::vector<Marker> after;
-    bool takes_time;  // an injected delay applies
-  };
-  CUcontext context;
-  bool blocking;  // it synchronises with the legacy default stream
-  int priority;
-  bool has_thread, destroyed;
-  std::deque<Item> queue;
-  uint64_t submitted, completed;
-  std::condition_variable_any wakeup;
-  std::shared_ptr<Capture> capture;
-  const char *counted;
+    struct Item {
+        Work work;  // may be empty
+        std::vector<Marker> after;
+        bool takes_time;  // an injected delay applies
+    };
+    CUcontext context;
+    bool blocking;  // it synchronises with the legacy default stream
+    int priority;
+    bool has_thread, destroyed;
+    std::deque<Item> queue;
+    uint64_t submitted, completed;
+    std::condition_variable_any wakeup;
+    std::shared_ptr<Capture> capture;
+    const char *counted;
 };
 
 CUstream new_stream(CUcontext context, bool blocking);

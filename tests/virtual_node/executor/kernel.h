@@ -39,88 +39,117 @@ enum { VN_START = -1, VN_EXITED = -2 };
 #define VN_PARAM_WINDOW 0x3000000000000000ull
 
 typedef enum {
-  VN_HOOK_LOAD, VN_HOOK_STORE, VN_HOOK_ATOMIC, VN_HOOK_REDUCTION, VN_HOOK_FENCE, VN_HOOK_BARRIER,
-  VN_HOOK_WARP, VN_HOOK_CLOCK, VN_HOOK_SLEEP, VN_HOOK_GRID_WAIT, VN_HOOK_GRID_LAUNCH, VN_HOOK_LOOP,
-  VN_HOOK_TRAP,
+    VN_HOOK_LOAD,
+    VN_HOOK_STORE,
+    VN_HOOK_ATOMIC,
+    VN_HOOK_REDUCTION,
+    VN_HOOK_FENCE,
+    VN_HOOK_BARRIER,
+    VN_HOOK_WARP,
+    VN_HOOK_CLOCK,
+    VN_HOOK_SLEEP,
+    VN_HOOK_GRID_WAIT,
+    VN_HOOK_GRID_LAUNCH,
+    VN_HOOK_LOOP,
+    VN_HOOK_TRAP,
 } vn_hook;
 typedef enum {
-  VN_SPACE_GLOBAL, VN_SPACE_SHARED, VN_SPACE_LOCAL, VN_SPACE_PARAM, VN_SPACE_GENERIC, VN_SPACE_NONE,
+    VN_SPACE_GLOBAL,
+    VN_SPACE_SHARED,
+    VN_SPACE_LOCAL,
+    VN_SPACE_PARAM,
+    VN_SPACE_GENERIC,
+    VN_SPACE_NONE,
 } vn_space;
 // `.volatile` is listed as relaxed at system scope, which is how the memory model treats it.
 typedef enum {
-  VN_ORDER_WEAK, VN_ORDER_RELAXED, VN_ORDER_ACQUIRE, VN_ORDER_RELEASE, VN_ORDER_ACQ_REL, VN_ORDER_SC,
+    VN_ORDER_WEAK,
+    VN_ORDER_RELAXED,
+    VN_ORDER_ACQUIRE,
+    VN_ORDER_RELEASE,
+    VN_ORDER_ACQ_REL,
+    VN_ORDER_SC,
 } vn_order;
 typedef enum { VN_SCOPE_NONE, VN_SCOPE_CTA, VN_SCOPE_CLUSTER, VN_SCOPE_GPU, VN_SCOPE_SYS } vn_scope;
 typedef enum {
-  VN_OP_NONE, VN_OP_ADD, VN_OP_AND, VN_OP_OR, VN_OP_XOR, VN_OP_MIN, VN_OP_MAX, VN_OP_EXCH, VN_OP_CAS,
-  VN_OP_INC, VN_OP_DEC,
+    VN_OP_NONE,
+    VN_OP_ADD,
+    VN_OP_AND,
+    VN_OP_OR,
+    VN_OP_XOR,
+    VN_OP_MIN,
+    VN_OP_MAX,
+    VN_OP_EXCH,
+    VN_OP_CAS,
+    VN_OP_INC,
+    VN_OP_DEC,
 } vn_operation;
 
 typedef struct {
-  vn_hook hook;
-  vn_space space;  // as written in the instruction
-  vn_order semantics;
-  vn_scope scope;
-  vn_operation operation;
-  uint8_t width, count, is_signed;
-  uint32_t ptx_line;
-  const char *opcode;  // with its modifiers
-  const char *source;  // "file:line, inlined at file:line"; empty without line information
+    vn_hook hook;
+    vn_space space;  // as written in the instruction
+    vn_order semantics;
+    vn_scope scope;
+    vn_operation operation;
+    uint8_t width, count, is_signed;
+    uint32_t ptx_line;
+    const char *opcode;  // with its modifiers
+    const char *source;  // "file:line, inlined at file:line"; empty without line information
 } vn_site;
 
 typedef union {
-  uint64_t u64;
-  uint32_t u32;
-  uint16_t u16, u16x2[2];
-  uint8_t u8;
-  int64_t s64;
-  int32_t s32;
-  int16_t s16;
-  int8_t s8;
-  double f64;
-  float f32, f32x2[2];
+    uint64_t u64;
+    uint32_t u32;
+    uint16_t u16, u16x2[2];
+    uint8_t u8;
+    int64_t s64;
+    int32_t s32;
+    int16_t s16;
+    int8_t s8;
+    double f64;
+    float f32, f32x2[2];
 } vn_register;
 
 // The scheduler fills in everything down to `params`, and may embed this in a larger struct.
 typedef struct {
-  uint32_t tid[3], ntid[3], ctaid[3], nctaid[3];
-  uint32_t index;          // of the thread in its block
-  vn_register *registers;  // `register_count` of them
-  const uint8_t *params;   // laid out as `parameters` says
-  union {
-    uint8_t u8[32];
-    uint16_t u16[16];
-    uint32_t u32[8];
-    uint64_t u64[4];
-  } data;
-  const uint32_t *lanes;
-  uint32_t lane_mask;
-  vn_register scratch[3];  // the kernel's own
+    uint32_t tid[3], ntid[3], ctaid[3], nctaid[3];
+    uint32_t index;          // of the thread in its block
+    vn_register *registers;  // `register_count` of them
+    const uint8_t *params;   // laid out as `parameters` says
+    union {
+        uint8_t u8[32];
+        uint16_t u16[16];
+        uint32_t u32[8];
+        uint64_t u64[4];
+    } data;
+    const uint32_t *lanes;
+    uint32_t lane_mask;
+    vn_register scratch[3];  // the kernel's own
 } vn_thread;
 
 typedef struct {
-  uint32_t offset, size;
+    uint32_t offset, size;
 } vn_parameter;
 
 typedef struct {
-  const char *name;
-  int (*run)(vn_thread *t, int site);
-  const vn_site *sites;
-  const vn_parameter *parameters;
-  uint32_t site_count, parameter_count, parameter_bytes, register_count;
-  uint32_t shared_bytes;  // static; the launch's dynamic shared memory follows
-  uint32_t local_bytes, max_threads;
-  uint32_t required_block[3];  // zeros if any shape will do
+    const char *name;
+    int (*run)(vn_thread *t, int site);
+    const vn_site *sites;
+    const vn_parameter *parameters;
+    uint32_t site_count, parameter_count, parameter_bytes, register_count;
+    uint32_t shared_bytes;  // static; the launch's dynamic shared memory follows
+    uint32_t local_bytes, max_threads;
+    uint32_t required_block[3];  // zeros if any shape will do
 } vn_kernel;
 
 // A translated module exports one of these, named `vn_this_module`.
 typedef struct {
-  uint32_t architecture, kernel_count;
-  const vn_kernel *kernels;
+    uint32_t architecture, kernel_count;
+    const vn_kernel *kernels;
 } vn_module;
 
 static inline vn_space vn_space_of(uint64_t address) {
-  return address >> 60 <= VN_SPACE_PARAM ? (vn_space)(address >> 60) : VN_SPACE_GLOBAL;
+    return address >> 60 <= VN_SPACE_PARAM ? (vn_space)(address >> 60) : VN_SPACE_GLOBAL;
 }
 
 // For an address outside the global space.
@@ -129,19 +158,19 @@ static inline uint64_t vn_offset_of(uint64_t address) { return address & (VN_SHA
 // What an atomic leaves in memory that held `old`. The caller keeps the low `width` bytes.
 static inline uint64_t vn_combine(vn_operation operation, int width, int is_signed, uint64_t old, uint64_t a,
                                   uint64_t b) {
-  uint64_t sign = is_signed ? 1ull << (8 * width - 1) : 0;
-  switch (operation) {
-    case VN_OP_ADD: return old + a;
-    case VN_OP_AND: return old & a;
-    case VN_OP_OR: return old | a;
-    case VN_OP_XOR: return old ^ a;
-    case VN_OP_MIN: return (old ^ sign) < (a ^ sign) ? old : a;
-    case VN_OP_MAX: return (old ^ sign) > (a ^ sign) ? old : a;
-    case VN_OP_CAS: return old == a ? b : old;
-    case VN_OP_INC: return old >= a ? 0 : old + 1;
-    case VN_OP_DEC: return old == 0 || old > a ? a : old - 1;
-    default: return a;
-  }
+    uint64_t sign = is_signed ? 1ull << (8 * width - 1) : 0;
+    switch (operation) {
+        case VN_OP_ADD: return old + a;
+        case VN_OP_AND: return old & a;
+        case VN_OP_OR: return old | a;
+        case VN_OP_XOR: return old ^ a;
+        case VN_OP_MIN: return (old ^ sign) < (a ^ sign) ? old : a;
+        case VN_OP_MAX: return (old ^ sign) > (a ^ sign) ? old : a;
+        case VN_OP_CAS: return old == a ? b : old;
+        case VN_OP_INC: return old >= a ? 0 : old + 1;
+        case VN_OP_DEC: return old == 0 || old > a ? a : old - 1;
+        default: return a;
+    }
 }
 
 #ifdef __cplusplus
