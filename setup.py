@@ -16,7 +16,14 @@ setup(
             depends=[LAYOUT, *sorted(path for folder in FOLDERS for path in glob(f"{folder}/*.h"))],
             include_dirs=["kernels/cpu"],
             define_macros=[(name, str(value)) for name, value in runpy.run_path(LAYOUT)["macros"]().items()],
-            extra_compile_args=["-std=gnu11", "-O3", "-Wall", "-Wextra", "-ffp-contract=off", "-fvisibility=hidden"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-Wall",
+                "-Wextra",
+                "-ffp-contract=off",
+                "-fvisibility=hidden",
+            ],
             libraries=["dl"],
         )
     ]

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._communicator import Communicator
     from ._dispatch.choose import Plan
-    from ._errors import AbortedError, CollectiveError, CollectiveTimeoutError, MismatchError, PeerLostError
+    from ._errors import (
+        AbortedError,
+        CollectiveError,
+        CollectiveTimeoutError,
+        MismatchError,
+        PeerLostError,
+        RankState,
+    )
     from .all_reduce import all_reduce
 
 __version__ = "0.1.0"
@@ -21,6 +28,7 @@ __all__ = [
     "MismatchError",
     "PeerLostError",
     "Plan",
+    "RankState",
     "all_reduce",
 ]
 

@@ -38,5 +38,7 @@ def cache_dir() -> Path:
 @functools.cache
 def scratch_dir() -> "tempfile.TemporaryDirectory[str]":
     """Stands in for a cache that cannot be written, until the process exits."""
-    log.warning("%s cannot be written, so kernels compile anew in each run; set SYMMCOMM_CACHE_DIR", cache_dir())
+    log.warning(
+        "%s cannot be written, so kernels compile anew in each run; set SYMMCOMM_CACHE_DIR", cache_dir()
+    )
     return tempfile.TemporaryDirectory(prefix="symmcomm-")

@@ -14,7 +14,9 @@ from .message import Arguments, store_tensor, tiles
 
 
 @triton.jit
-def symmcomm_all_gather(args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_all_gather(
+    args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)

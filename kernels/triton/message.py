@@ -52,7 +52,9 @@ def load_tensor(tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, mask: tl.
 
 
 @triton.jit
-def store_tensor(tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor) -> None:
+def store_tensor(
+    tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor
+) -> None:
     ptx.store_up_to(at(tensor, offset), size - offset, vector, mask)
 
 

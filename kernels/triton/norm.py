@@ -14,7 +14,12 @@ from .reduce import Values, add, pack, unpack
 
 @triton.jit
 def add_residual(
-    args: NormArguments, row: tl.tensor, offset: tl.tensor, summed: Vector, mask: tl.tensor, DTYPE: tl.constexpr
+    args: NormArguments,
+    row: tl.tensor,
+    offset: tl.tensor,
+    summed: Vector,
+    mask: tl.tensor,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Writes the new residual at `offset` of the row that starts at byte `row`. Returns its sum of squares."""
     size = args.stride.to(tl.int32)
@@ -37,7 +42,9 @@ def _multiply(left: Values, right: Values) -> Values:
 
 
 @triton.jit
-def normalise(args: NormArguments, row: tl.tensor, squares: tl.tensor, ok: tl.tensor, DTYPE: tl.constexpr) -> None:
+def normalise(
+    args: NormArguments, row: tl.tensor, squares: tl.tensor, ok: tl.tensor, DTYPE: tl.constexpr
+) -> None:
     """As Llama does: scale in fp32, round to the dtype, then multiply by the weight."""
     THREADS: tl.constexpr = squares.shape[0]
     size = args.stride.to(tl.int32)

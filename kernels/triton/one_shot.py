@@ -15,7 +15,9 @@ from .reduce import reduce
 
 
 @triton.jit
-def symmcomm_one_shot(args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_one_shot(
+    args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)

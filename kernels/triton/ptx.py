@@ -103,12 +103,16 @@ def _receive(world: int) -> str:
         for word in words:
             missing += [f"setp.eq.u32 again, {word}, marker;"]
             missing += [f"@again or.b32 $0, $0, {1 << layout.MISSING_SHIFT + peer};"]
-        restore += [f"@remote{peer} st.relaxed.sys.global.v4.u32 {address}, {{marker, marker, marker, marker}};"]
+        restore += [
+            f"@remote{peer} st.relaxed.sys.global.v4.u32 {address}, {{marker, marker, marker, marker}};"
+        ]
     poll += ["max.u32 rest, $1, $2;", *(f"max.u32 rest, rest, ${i};" for i in range(3, 1 + 4 * world))]
     poll += ["setp.ne.u32 ready, rest, marker;"]
     spin = _spin("$0", control, timeout_ns, "\n".join(poll), "\n".join(missing))
     declare = f"{{ .reg .pred remote<{world}>; .reg .b32 marker; mov.u32 marker, {layout.MARKER};"
-    return "\n".join([declare, f"mov.u32 $0, {before};", *start, f"@!{active} bra DONE;", spin, *restore, "DONE: }"])
+    return "\n".join(
+        [declare, f"mov.u32 $0, {before};", *start, f"@!{active} bra DONE;", spin, *restore, "DONE: }"]
+    )
 
 
 @triton.constexpr_function
@@ -133,7 +137,9 @@ def await_flag(
     control: tl.tensor, timeout_ns: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """Acquires at system scope until the flag reaches `wanted`. Returns the new status."""
-    return _effect(_AWAIT_FLAG, "=r,r,b,l,l,r,l,l", (status, active, address, wanted, peer, control, timeout_ns))
+    return _effect(
+        _AWAIT_FLAG, "=r,r,b,l,l,r,l,l", (status, active, address, wanted, peer, control, timeout_ns)
+    )
 
 
 @triton.jit
@@ -237,7 +243,9 @@ def decrement_release_gpu(address: tl.tensor, mask: tl.tensor) -> None:
 def load_vector(address: tl.tensor, mask: tl.tensor) -> Vector:
     """Masked lanes get unspecified words."""
     asm: tl.constexpr = "@$5 ld.global.v4.u32 {$0, $1, $2, $3}, [$4];"
-    return tl.inline_asm_elementwise(asm, "=r,=r,=r,=r,l,b", (address, mask), _words(4), is_pure=False, pack=1)
+    return tl.inline_asm_elementwise(
+        asm, "=r,=r,=r,=r,l,b", (address, mask), _words(4), is_pure=False, pack=1
+    )
 
 
 @triton.jit
@@ -296,7 +304,9 @@ def load_up_to(address: tl.tensor, left: tl.tensor, mask: tl.tensor) -> Vector:
     A masked `tl.load` cannot be 16 bytes wide unless size and alignment are known at compile time.
     """
     operands = (address, left, mask)
-    return tl.inline_asm_elementwise(_LOAD_UP_TO, "=r,=r,=r,=r,l,r,b", operands, _words(4), is_pure=False, pack=1)
+    return tl.inline_asm_elementwise(
+        _LOAD_UP_TO, "=r,=r,=r,=r,l,r,b", operands, _words(4), is_pure=False, pack=1
+    )
 
 
 @triton.jit
@@ -307,5 +317,7 @@ def store_up_to(address: tl.tensor, left: tl.tensor, vector: Vector, mask: tl.te
 @triton.jit
 def round_pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Two fp32 values as one word of fp16 or bf16, rounded to nearest even."""
-    asm: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    asm: tl.constexpr = (
+        "cvt.rn.f16x2.f32 $0, $2, $1;" if DTYPE == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    )
     return tl.inline_asm_elementwise(asm, "=r,f,f", (low, high), tl.uint32, is_pure=True, pack=1)

@@ -16,7 +16,9 @@ from .reduce import reduce
 
 
 @triton.jit
-def symmcomm_push_one_shot(args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_push_one_shot(
+    args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     slot = round_up(size, layout.SHARD_ALIGNMENT)

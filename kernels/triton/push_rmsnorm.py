@@ -17,7 +17,9 @@ from .reduce import add_ranks, pack
 
 
 @triton.jit
-def symmcomm_push_rmsnorm(args: NormArguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_push_rmsnorm(
+    args: NormArguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size = args.stride.to(tl.int32)
     rows, padded = args.bytes.to(tl.int32) // size, round_up(size, layout.VECTOR_BYTES)

@@ -28,7 +28,9 @@ def unpack(vector: Vector, DTYPE: tl.constexpr) -> Values:
         elif DTYPE.primitive_bitwidth == 32:
             values = values + (word.to(DTYPE, bitcast=True),)
         elif i % 2:
-            values = values + ((word.to(tl.uint64) << 32 | vector[i - 1].to(tl.uint64)).to(DTYPE, bitcast=True),)
+            values = values + (
+                (word.to(tl.uint64) << 32 | vector[i - 1].to(tl.uint64)).to(DTYPE, bitcast=True),
+            )
     return values
 
 
@@ -81,7 +83,9 @@ def _larger(left: Values, right: Values) -> Values:
         a, b = left[i], right[i]
         if a.dtype == tl.float64:
             # Equal values differ only in the sign of zero, and the AND keeps +0.0.
-            both = (a.to(tl.uint64, bitcast=True) & b.to(tl.uint64, bitcast=True)).to(tl.float64, bitcast=True)
+            both = (a.to(tl.uint64, bitcast=True) & b.to(tl.uint64, bitcast=True)).to(
+                tl.float64, bitcast=True
+            )
             value = tl.where(a == b, both, tl.where((a > b) | (a != a), a, b))
         else:
             value = tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)

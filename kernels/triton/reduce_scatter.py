@@ -16,7 +16,9 @@ from .reduce import reduce
 
 
 @triton.jit
-def symmcomm_reduce_scatter(args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_reduce_scatter(
+    args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size, rank = args.bytes.to(tl.int32), sync.own_rank(args)
     slot = round_up(size, layout.SHARD_ALIGNMENT)

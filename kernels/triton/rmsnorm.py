@@ -13,7 +13,9 @@ from .norm import add_residual, normalise
 
 
 @triton.jit
-def symmcomm_rmsnorm(args: NormArguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_rmsnorm(
+    args: NormArguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     if ARCH >= 90:
         ptx.wait_for_previous_kernel()
     size = args.stride.to(tl.int32)

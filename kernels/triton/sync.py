@@ -76,13 +76,15 @@ def buffer(args: Arguments, owner: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _inbox(args: Arguments, number: tl.tensor, owner: tl.tensor) -> tl.tensor:
-    return _workspace(args, owner) + layout.HEADER_BYTES + (layout.SCATTER_REGION + number % 2) * args.region_bytes
+    return (
+        _workspace(args, owner)
+        + layout.HEADER_BYTES
+        + (layout.SCATTER_REGION + number % 2) * args.region_bytes
+    )
 
 
 @triton.jit
-def enter(
-    args: Arguments, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
-) -> tl.tuple:
+def enter(args: Arguments, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> tl.tuple:
     """Takes the call's number and sends the signature. Returns the number and the lanes' status."""
     if ARCH >= 90:
         ptx.wait_for_previous_kernel()
@@ -95,13 +97,17 @@ def enter(
     low = taken.to(tl.int32)
     arrived = low >> layout.TICKET_ARRIVAL_SHIFT & (layout.MAX_BLOCKS - 1)
     overlap = tl.where(arrived == 0, low & layout.TICKET_RUNNING != 0, (block == 0) & (arrived >= blocks))
-    fault = tl.where(low & layout.TICKET_SEALED != 0, layout.FAULT_SEALED, tl.where(overlap, layout.FAULT_OVERLAP, 0))
+    fault = tl.where(
+        low & layout.TICKET_SEALED != 0, layout.FAULT_SEALED, tl.where(overlap, layout.FAULT_OVERLAP, 0)
+    )
     status = tl.full((THREADS,), fault, tl.uint32)
     if block == 0:
         lanes, rank, signature = _lanes(status), own_rank(args), _signature(args, number)
         slot = _signature_slot(args, number, lanes, rank)
         ptx.store_relaxed_sys(slot, signature, _pairs_with_peer(args, status, WORLD))
-        ptx.store_pair_relaxed_sys(_record(args) + layout.RECORD_CALL, number, signature, (lanes == rank) & (status == 0))
+        ptx.store_pair_relaxed_sys(
+            _record(args) + layout.RECORD_CALL, number, signature, (lanes == rank) & (status == 0)
+        )
     return number, status
 
 
@@ -109,7 +115,9 @@ def enter(
 def _check_signature(args: Arguments, number: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
     peer, active = _lanes(status), _pairs_with_peer(args, status, WORLD)
     slot = _signature_slot(args, number, own_rank(args), peer)
-    return ptx.await_signature(status, active, slot, _signature(args, number), peer, args.control, args.timeout_ns)
+    return ptx.await_signature(
+        status, active, slot, _signature(args, number), peer, args.control, args.timeout_ns
+    )
 
 
 @triton.jit
@@ -225,7 +233,9 @@ def receive(
     addresses: tl.tuple = ()
     for peer in tl.static_range(WORLD):
         addresses = addresses + (at(first, peer * slot),)
-    return ptx.receive(status, mask, addresses, own_rank(args), _escape_marker(own), args.control, args.timeout_ns)
+    return ptx.receive(
+        status, mask, addresses, own_rank(args), _escape_marker(own), args.control, args.timeout_ns
+    )
 
 
 @triton.jit

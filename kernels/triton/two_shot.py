@@ -30,7 +30,9 @@ def _peers_shards(
 
 
 @triton.jit
-def symmcomm_two_shot(args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr) -> None:
+def symmcomm_two_shot(
+    args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
+) -> None:
     number, status = sync.enter(args, WORLD, THREADS, ARCH)
     size, rank = args.bytes.to(tl.int32), sync.own_rank(args)
     shard, buffer = shard_bytes(size, WORLD), sync.buffer(args, rank)

@@ -102,13 +102,17 @@ def compile_triton(kernel: Any, variant: Variant, arch: int) -> Binary:
         "THREADS": variant.threads,
         "ARCH": arch,
     }
-    signature = {"args": arguments._make("u64" for _ in arguments._fields)} | dict.fromkeys(constants, "constexpr")
+    signature = {"args": arguments._make("u64" for _ in arguments._fields)} | dict.fromkeys(
+        constants, "constexpr"
+    )
     options = {"num_warps": variant.threads // 32, "num_stages": 1, "enable_fp_fusion": False}
     options["maxnreg"] = 128  # left to itself, the assembler spills to save registers that nothing else needs
     # Triton's own cache is bypassed: its key misses the constants of layout.py, and home may be read-only.
     with tempfile.TemporaryDirectory(prefix="symmcomm-") as folder, triton.knobs.cache.scope():
         triton.knobs.cache.dir = folder
-        compiled = triton.compile(ASTSource(kernel, signature, constants), GPUTarget("cuda", arch, 32), options)
+        compiled = triton.compile(
+            ASTSource(kernel, signature, constants), GPUTarget("cuda", arch, 32), options
+        )
         # The launcher passes null for the scratch pointers that Triton appends to the parameters.
         if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
             raise RuntimeError(f"Triton wants scratch memory for {variant}; is its instrumentation on?")

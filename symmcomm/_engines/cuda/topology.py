@@ -1,0 +1,75 @@
+"""What a GPU is, and what joins it to another. GPUs go by UUID, since ranks may number them differently."""
+
+import ctypes
+import functools
+import uuid
+from collections.abc import Sequence
+
+from ..base import Device
+from .driver import DriverError, call, cu
+
+LINKS = ("pcie", "unknown", "nvlink", "same-gpu")  # the first of these that any pair has decides the table
+_NVML_P2P_CAPS_INDEX_NVLINK = 2
+
+
+def _uuid(index: int) -> str:
+    return f"GPU-{uuid.UUID(bytes=bytes(call(cu.cuDeviceGetUuid, call(cu.cuDeviceGet, index)).bytes))}"
+
+
+def describe(index: int) -> Device:
+    device = call(cu.cuDeviceGet, index)
+
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, key, device))
+
+    return {
+        "name": call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(),
+        "uuid": _uuid(index),
+        "arch": 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        "multiprocessors": attribute("MULTIPROCESSOR_COUNT"),
+    }
+
+
+@functools.cache
+def _nvml() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libnvidia-ml.so.1")
+        return None if library.nvmlInit_v2() else library
+    except (OSError, AttributeError):
+        return None
+
+
+def _link_from_nvml(first: str, second: str) -> str | None:
+    """NVML sees GPUs that `CUDA_VISIBLE_DEVICES` hides."""
+    nvml, handles, status = _nvml(), (ctypes.c_void_p(), ctypes.c_void_p()), ctypes.c_int()
+    if nvml is None:
+        return None
+    for name, handle in zip((first, second), handles, strict=True):
+        if nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(handle)):
+            return None
+    if nvml.nvmlDeviceGetP2PStatus(*handles, _NVML_P2P_CAPS_INDEX_NVLINK, ctypes.byref(status)):
+        return None
+    return "pcie" if status.value else "nvlink"
+
+
+def _link_from_driver(first: str, second: str) -> str | None:
+    """Native atomics between two GPUs need NVLink."""
+    atomics = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    try:
+        visible = {_uuid(index): call(cu.cuDeviceGet, index) for index in range(call(cu.cuDeviceGetCount))}
+        return (
+            "nvlink" if call(cu.cuDeviceGetP2PAttribute, atomics, visible[first], visible[second]) else "pcie"
+        )
+    except (DriverError, KeyError):
+        return None
+
+
+def link(first: str, second: str) -> str:
+    if first == second:
+        return "same-gpu"
+    return _link_from_nvml(first, second) or _link_from_driver(first, second) or "unknown"
+
+
+def slowest(links: Sequence[str]) -> str:
+    return min(links, key=LINKS.index)

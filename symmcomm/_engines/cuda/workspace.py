@@ -1,0 +1,106 @@
+"""A rank's device memory: its workspace, its peers' mapped beside it, its state, and the control block."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from ..._health.control import Control
+from ...kernels import layout
+from .driver import DriverError, call, cu
+from .launches import Geometry, region_bytes
+
+_DEFAULT_BYTES = layout.HEADER_BYTES + layout.REGIONS * (16 << 20)
+_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+
+
+def _location(index: int) -> Any:
+    location = cu.CUmemLocation()
+    location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
+    return location
+
+
+def _properties(index: int) -> Any:
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.requestedHandleTypes = _DESCRIPTOR
+    properties.location = _location(index)
+    return properties
+
+
+def granularity(index: int) -> int:
+    minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return int(call(cu.cuMemGetAllocationGranularity, _properties(index), minimum))
+
+
+class Workspace:
+    """Every method needs the device's context to be current."""
+
+    def __init__(self, index: int, rank: int, world: int, wanted_bytes: int | None, granule: int) -> None:
+        self._index, self._rank, self._world, self._granule = index, rank, world, granule
+        if wanted_bytes is None:
+            self._bytes = -(-_DEFAULT_BYTES // granule) * granule
+        else:  # a limit, but the driver hands out no less than one granule
+            self._bytes = max(wanted_bytes // granule, 1) * granule
+        self._region_bytes = region_bytes(min(wanted_bytes or self._bytes, self._bytes), world)
+        self._undo: list[tuple[Any, ...]] = []
+        self._state = 0
+
+    def _map(self, rank: int, handle: Any) -> None:
+        address = self._base + rank * self._bytes
+        call(cu.cuMemMap, address, self._bytes, 0, handle, 0)
+        self._undo.append((cu.cuMemUnmap, address, self._bytes))
+        access = cu.CUmemAccessDesc()
+        access.location = _location(self._index)
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        call(cu.cuMemSetAccess, address, self._bytes, [access], 1)
+
+    def allocate(self, stream: Any) -> int:
+        """Returns a descriptor of this rank's workspace, which is initialised before any peer can see it."""
+        # One reservation for all ranks lets a kernel compute a peer's address rather than load it.
+        self._base = int(call(cu.cuMemAddressReserve, self._world * self._bytes, self._granule, 0, 0))
+        self._undo.append((cu.cuMemAddressFree, self._base, self._world * self._bytes))
+        handle = call(cu.cuMemCreate, self._bytes, _properties(self._index), 0)
+        self._undo.append((cu.cuMemRelease, handle))
+        self._map(self._rank, handle)
+        self._state = int(call(cu.cuMemAlloc, layout.STATE_BYTES))
+
+        own = self._base + self._rank * self._bytes
+        inboxes = own + layout.HEADER_BYTES + layout.SCATTER_REGION * self._region_bytes
+        inbox_words = (layout.REGIONS - layout.SCATTER_REGION) * self._region_bytes // 4
+        call(cu.cuMemsetD32Async, self._state, 0, layout.STATE_BYTES // 4, stream)
+        call(cu.cuMemsetD32Async, own, 0, layout.HEADER_BYTES // 4, stream)
+        call(cu.cuMemsetD32Async, inboxes, layout.MARKER, inbox_words, stream)
+        call(cu.cuStreamSynchronize, stream)
+        return int(call(cu.cuMemExportToShareableHandle, handle, _DESCRIPTOR, 0))
+
+    def attach(self, descriptors: Mapping[int, int], control: Control, max_blocks: int) -> Geometry:
+        for rank in range(self._world):
+            if rank == self._rank:
+                continue
+            try:
+                handle = call(cu.cuMemImportFromShareableHandle, descriptors[rank], _DESCRIPTOR)
+                self._undo.append((cu.cuMemRelease, handle))
+                self._map(rank, handle)
+            except DriverError as error:
+                raise RuntimeError(f"no peer access to rank {rank}'s GPU: {error}") from error
+        call(cu.cuMemHostRegister, control.address, control.size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        self._undo.append((cu.cuMemHostUnregister, control.address))
+        return Geometry(
+            rank=self._rank,
+            world=self._world,
+            workspaces=self._base,
+            workspace_bytes=self._bytes,
+            region_bytes=self._region_bytes,
+            state=self._state,
+            control=int(call(cu.cuMemHostGetDevicePointer, control.address, 0)),
+            max_blocks=max_blocks,
+        )
+
+    def free(self, keep_state: bool) -> None:
+        """With `keep_state`, a late graph replay still finds its sealed ticket."""
+        if self._state and not keep_state:
+            self._undo.append((cu.cuMemFree, self._state))
+        self._state = 0
+        while self._undo:
+            with contextlib.suppress(DriverError):  # after a device error every call fails
+                call(*self._undo.pop())

@@ -1,0 +1,169 @@
+"""From every rank's record to one verdict: a pure function."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence, Set
+from dataclasses import astuple, dataclass
+
+from .._dispatch.calls import describe
+from .._errors import (
+    ERRORS,
+    AbortedError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    RankState,
+    name_ranks,
+)
+from ..kernels import layout
+from .control import Record
+
+_LONGEST_MESSAGE = 1500  # keeps a verdict of 64 ranks inside one record
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: type[CollectiveError]
+    message: str
+    culprits: tuple[int, ...]
+    states: tuple[RankState, ...]
+
+    def error(self) -> CollectiveError:
+        return self.kind(self.message, self.culprits, self.states)
+
+    def encode(self) -> bytes:
+        states = [astuple(state) for state in self.states]
+        return json.dumps([self.kind.__name__, self.message, self.culprits, states]).encode()
+
+    @staticmethod
+    def decode(encoded: bytes) -> "Verdict":
+        kind, message, culprits, states = json.loads(encoded)
+        return Verdict(ERRORS[kind], message, tuple(culprits), tuple(RankState(*state) for state in states))
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the records do not say."""
+
+    timeouts: Sequence[float]  # by rank
+    self_test_calls: int = 0  # users count calls without these
+    records_done: bool = True  # False on GPUs, whose kernels spare themselves that store
+    name_error: Callable[[int], str] = str
+
+
+def _with_fault(records: Sequence[Record], fault: int) -> set[int]:
+    return {rank for rank, record in enumerate(records) if fault in record.faults}
+
+
+def _waited(record: Record) -> bool:
+    return bool(record.faults - {layout.FAULT_INTERRUPTED} or record.missing)
+
+
+def failed_call(records: Sequence[Record]) -> int:
+    """The earliest call in which a rank gave up, or else the latest that any entered."""
+    return min((r.call for r in records if _waited(r)), default=max(r.call for r in records))
+
+
+def left_too_early(records: Sequence[Record]) -> set[int]:
+    latest = max(record.call for record in records)
+    return {rank for rank, record in enumerate(records) if record.left and record.done < latest}
+
+
+def settled(records: Sequence[Record], dead: Set[int]) -> bool:
+    """Whether no rank that is inside a call has yet to say why it stopped."""
+    call = failed_call(records)
+    mismatch = _with_fault(
+        records, layout.FAULT_MISMATCH
+    )  # every rank has entered; its record may be on its way
+    return all(
+        rank in dead
+        or r.left
+        or r.device_error
+        or _waited(r)
+        or (not mismatch and (r.call < call or r.done == r.call))
+        for rank, r in enumerate(records)
+    )
+
+
+def _stalled(records: Sequence[Record], call: int) -> set[int]:
+    """The ranks that were waited for and were not waiting themselves."""
+    waiting = {rank for rank, record in enumerate(records) if record.faults}
+    missed = set().union(*(record.missing for record in records if record.call == call))
+    # A rank that arrives just too late waits as well, for those that gave up on it.
+    timed_out = _with_fault(records, layout.FAULT_TIMEOUT)
+    missed_in_time = set().union(*(records[rank].missing for rank in timed_out))
+    return missed - waiting or missed_in_time - timed_out or missed
+
+
+def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Verdict:
+    call = failed_call(records)
+    entered = [rank for rank, record in enumerate(records) if record.call == call]
+    by_signature = defaultdict(list)
+    for rank in entered:
+        by_signature[records[rank].signature].append(rank)
+    camps = sorted(by_signature.values(), key=len, reverse=True)
+
+    def number(raw: int) -> int:
+        return raw - context.self_test_calls
+
+    def last_call(rank: int) -> str:
+        return f"last call #{number(records[rank].call)}" if number(records[rank].call) else "no call yet"
+
+    def each(ranks: Set[int], say: Callable[[int], str]) -> str:
+        return "; ".join(f"rank {rank} {say(rank)} ({last_call(rank)})" for rank in sorted(ranks))
+
+    kind, outcome, state = CollectiveError, "failed", None
+    if culprits := {rank for rank, record in enumerate(records) if record.device_error}:
+        state = "device_error"
+        cause = each(
+            culprits, lambda rank: f"had a device error, {context.name_error(records[rank].device_error)}"
+        )
+    elif culprits := set(dead):
+        kind, state, cause = PeerLostError, "dead", each(culprits, lambda _: "died")
+    elif culprits := _with_fault(records, layout.FAULT_OVERLAP):
+        cause = (
+            each(culprits, lambda _: "ran two calls at once") + "; use one communicator per concurrent stream"
+        )
+    elif len(camps) > 1:
+        kind, state = MismatchError, "mismatched"
+        culprits = set(entered) - set(camps[0] if len(camps[0]) > len(camps[1]) else ())
+        calls = (f"{name_ranks(camp)} called {describe(records[camp[0]].signature)}" for camp in camps)
+        cause = f"ranks disagree, and {name_ranks(culprits)} had no majority: {'; '.join(calls)}"
+    elif culprits := left_too_early(records):
+        kind, state, cause = (
+            PeerLostError,
+            "dead",
+            each(culprits, lambda _: "had closed its communicator or exited"),
+        )
+    elif timed_out := _with_fault(records, layout.FAULT_TIMEOUT):
+        kind, culprits = CollectiveTimeoutError, _stalled(records, call)
+        outcome = f"timed out after {min(context.timeouts[rank] for rank in timed_out):g} s"
+        cause = each(
+            culprits, lambda rank: "never entered it" if records[rank].call < call else "stalled inside it"
+        )
+    else:
+        kind, culprits = AbortedError, _with_fault(records, layout.FAULT_INTERRUPTED)
+        outcome, cause = "was aborted", each(culprits, lambda _: "called abort(), was interrupted or closed")
+
+    def state_of(rank: int, record: Record) -> str:
+        if rank in culprits and state:
+            return state
+        if record.call != call:
+            return "not_entered" if record.call < call else "done"
+        unfinished = record.done < call if context.records_done else _waited(record) or rank in culprits
+        return "in_progress" if unfinished and number(call) else "done"
+
+    states = tuple(
+        RankState(state_of(rank, r), number(r.call), str(describe(r.signature)) if number(r.call) else "")
+        for rank, r in enumerate(records)
+    )
+    subject = "the communicator"
+    if any(_waited(record) for record in records):
+        described = describe(records[camps[0][0]].signature)
+        subject = f"{described.collective} #{number(call)} ({described.data})"
+    message = f"{subject} {outcome}: {cause}"
+    waiting = [rank for rank, record in enumerate(records) if _waited(record) and rank not in culprits]
+    if waiting and kind is not MismatchError:
+        message += f"; {name_ranks(waiting)} {'were' if len(waiting) > 1 else 'was'} waiting"
+    return Verdict(kind, message[:_LONGEST_MESSAGE], tuple(sorted(culprits)), states)

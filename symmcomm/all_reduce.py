@@ -1,0 +1,53 @@
+"""`symmcomm.all_reduce`: the drop-in for `torch.distributed.all_reduce`."""
+
+import threading
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _world
+
+from ._communicator import Communicator, Op
+from ._options import resolve_group
+from ._tensors import has_plain_memory, op_name
+
+__all__ = ["all_reduce"]
+
+_communicators: dict[tuple[Any, torch.device], Communicator] = {}
+_lock = threading.Lock()
+
+
+def _communicator(group: Any, device: torch.device) -> Communicator:
+    group = resolve_group(group)
+    with _lock:
+        if (group, device) not in _communicators:
+            for key in [key for key in _communicators if key[0] not in _world.pg_map]:
+                _communicators.pop(key).close()  # its group was destroyed
+    if (group, device) not in _communicators:
+        _communicators[group, device] = Communicator(group, device)
+    return _communicators[group, device]
+
+
+def all_reduce(
+    tensor: torch.Tensor, op: Op = "sum", group: dist.ProcessGroup | None = None, async_op: bool = False
+) -> dist.Work | None:
+    """Combines `tensor` across the group's ranks, in place. Returns `None`, or with `async_op` a `Work`.
+
+    The first call on each group and device builds a `Communicator` with default options, which takes a
+    moment and cannot happen during CUDA graph capture. `op` is `"sum"`, `"avg"`, `"max"`, `"min"` or a
+    `ReduceOp`.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+    communicator = _communicators.get((_world.default_pg if group is None else group, tensor.device))
+    if communicator is None or type(tensor) is not torch.Tensor or tensor.is_sparse:
+        name = op_name(op, tensor.dtype)
+        ours = tensor.device.type in ("cpu", "cuda") and has_plain_memory(tensor)
+        if not ours or group is dist.GroupMember.NON_GROUP_MEMBER:
+            reduce_op = getattr(dist.ReduceOp, name.upper()) if isinstance(op, str) else op
+            return dist.all_reduce(tensor, reduce_op, group, async_op)
+        communicator = _communicator(group, tensor.device)
+    if async_op:
+        return communicator.all_reduce(tensor, op, async_op=True)
+    communicator.all_reduce(tensor, op)
+    return None
