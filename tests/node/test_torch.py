@@ -84,6 +84,14 @@ def test_random_numbers_follow_the_cuda_seed_and_leave_the_cpus_alone() -> None:
     assert not torch.equal(first, second)
 
 
+def test_copies_convert_and_rearrange_across_devices() -> None:
+    x = torch.complex(torch.arange(6.0), torch.ones(6)).view(2, 3)
+    for device in ("cuda:0", "cuda:1"):
+        target = torch.zeros(3, 4, dtype=torch.complex128, device=device)
+        target[:, ::2] = x.cuda().conj().t()
+        assert target.tolist() == [[a, 0, b, 0] for a, b in x.conj().t().tolist()]
+
+
 def test_mixing_devices_is_an_error() -> None:
     for other in ("cpu", "cuda:1"):
         with pytest.raises(RuntimeError, match="same device"):

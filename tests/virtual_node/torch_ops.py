@@ -73,19 +73,20 @@ def _sleep(cycles: int) -> None:
     torch_streams.submit(torch.cuda.current_device(), lambda: time.sleep(cycles / 1e9))
 
 
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    same_layout = (target.dtype, target.shape, target.stride()) == (
-        source.dtype,
-        source.shape,
-        source.stride(),
-    )
-    if target.device == source.device and not (same_layout and target.is_contiguous()):
-        return _dispatch("aten::copy_", target, source)
-    if target.is_cuda and source.is_cuda and not (same_layout and target.is_contiguous()):
-        dense = source.to(target.dtype).expand(target.shape).clone(memory_format=torch.contiguous_format)
-        moved = torch.empty_like(dense, device=target.device)
-        return _dispatch("aten::copy_", target, _native_copy(moved, dense, non_blocking))
-    return _native_copy(target, source, non_blocking)
+    # To or from the host, PyTorch rearranges through a temporary, by another call that comes here.
+    if not (target.is_cuda and source.is_cuda) or (
+        _layout(target) == _layout(source) and target.is_contiguous()
+    ):
+        return _native_copy(target, source, non_blocking)
+    if target.device != source.device:
+        dense = source.clone(memory_format=torch.contiguous_format)
+        source = _native_copy(torch.empty_like(dense, device=target.device), dense, non_blocking)
+    return _dispatch("aten::copy_", target, source)
 
 
 def _native_copy(target: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
@@ -117,6 +118,8 @@ def _alias(tensor: Tensor) -> Tensor:
     alias = torch.empty(0, dtype=tensor.dtype, device=_CPU)
     if tensor.numel() == 0:
         return alias.resize_(tensor.shape)
+    torch._C._set_conj(alias, tensor.is_conj())
+    torch._C._set_neg(alias, tensor.is_neg())
     storage = tensor.untyped_storage()
     view = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
     return alias.set_(view, tensor.storage_offset(), tensor.shape, tensor.stride())
