@@ -1,0 +1,32 @@
+# `make test` and `make bench` set up all they need in .venv. `make gpu-check` installs nothing.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := setup.py kernels/layout.py $(wildcard symmcomm/_native/*.[ch] kernels/cpu/*.[ch])
+
+.PHONY: bench test lint clean
+
+bench: $(VENV)/.built
+	$(BIN)/symmcomm bench $(ARGS)
+
+test: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: setup.cfg $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[plot]'
+	touch $@
+
+$(VENV)/.tools: setup.cfg | $(VENV)/.built
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+clean:
+	rm -rf build dist symmcomm/*.so $(VENV)/.built
