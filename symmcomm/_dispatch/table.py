@@ -55,7 +55,8 @@ def _gpu_table(hardware: Hardware) -> Table:
 
 
 def _cpu_table(hardware: Hardware) -> Table:
-    return (Row(4 * KIB, "one_shot", "cpu"), Row(ANY_SIZE, "two_shot", "cpu"))
+    one_shot = 8 * KIB if hardware.world <= 2 else 4 * KIB
+    return (Row(one_shot, "one_shot", "cpu"), Row(ANY_SIZE, "two_shot", "cpu"))
 
 
 def default_table(hardware: Hardware) -> Table:
