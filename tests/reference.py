@@ -43,9 +43,15 @@ def reduce(tensors, op="sum"):
 def assert_same_bits(actual, expected, what=""):
     """Only a NaN's payload may differ."""
     actual = actual.cpu()
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (what, actual.shape, actual.dtype)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
+        what,
+        actual.shape,
+        actual.dtype,
+    )
     bits = _BITS[actual.element_size()]
-    wrong = (actual.contiguous().view(bits) != expected.contiguous().view(bits)) & ~(actual.isnan() & expected.isnan())
+    wrong = (actual.contiguous().view(bits) != expected.contiguous().view(bits)) & ~(
+        actual.isnan() & expected.isnan()
+    )
     assert not wrong.any(), (
         f"{what}: {int(wrong.sum())} of {wrong.numel()} elements differ, the first at"
         f" {wrong.nonzero()[0].tolist()}: {actual[wrong][0].item()!r}, not {expected[wrong][0].item()!r}"

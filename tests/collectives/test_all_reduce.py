@@ -12,7 +12,10 @@ ALGORITHMS = {
 }
 ENGINES = pytest.mark.parametrize(
     ("kind", "kernels"),
-    [("cpu", "auto"), *(pytest.param("cuda", kernels, marks=pytest.mark.gpu) for kernels in ("triton", "cuda"))],
+    [
+        ("cpu", "auto"),
+        *(pytest.param("cuda", kernels, marks=pytest.mark.gpu) for kernels in ("triton", "cuda")),
+    ],
 )
 WORKSPACE = 1 << 20  # small, so that chunks come cheap
 
@@ -47,7 +50,8 @@ def awkward_world(rank):
 
 
 @pytest.mark.parametrize(
-    ("kind", "world"), [*(("cpu", world) for world in (5, 6, 7, 64)), pytest.param("cuda", 7, marks=pytest.mark.gpu)]
+    ("kind", "world"),
+    [*(("cpu", world) for world in (5, 6, 7, 64)), pytest.param("cuda", 7, marks=pytest.mark.gpu)],
 )
 def test_other_world_sizes(fresh, kind, world):
     fresh(kind, world).run(awkward_world)
@@ -170,7 +174,9 @@ def replayed(rank, kernels):
         for source, each in zip(sources, tensors, strict=True):
             source.copy_(each[rank.rank])
         graph.replay()
-        check_all_reduce(comm, 100, seed=seed)  # an odd number of calls, so the next replay has the other parity
+        check_all_reduce(
+            comm, 100, seed=seed
+        )  # an odd number of calls, so the next replay has the other parity
         for case, target, each in zip(cases, targets, tensors, strict=True):
             assert_same_bits(target, reduce(each), case)
     comm.check()
