@@ -1,1 +1,25 @@
-"""The `symmcomm` command."""
+"""The `symmcomm` command. Each subcommand is a module with a `run`, imported only once it is chosen."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .arguments import parse
+from .errors import CommandError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = parse(argv)
+        return int(importlib.import_module(f".{arguments.command}", __name__).run(arguments))
+    except CommandError as error:
+        print(f"symmcomm: {error}", file=sys.stderr)
+        return error.status
+    except KeyboardInterrupt:
+        print("\nsymmcomm: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

@@ -1,0 +1,155 @@
+"""The flags of every subcommand. Nothing here imports torch, so `--help` and mistakes answer at once."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import __version__
+from .errors import UsageError
+from .sizes import parse_size
+
+# nccl-tests' names, and torch's.
+DTYPES = {
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "float": "float32",
+    "double": "float64",
+    "int32": "int32",
+    "int64": "int64",
+    "int8": "int8",
+    "uint8": "uint8",
+}
+OPS = ("sum", "avg", "max", "min", "prod")
+_OTHER_SPELLINGS = {"fp16": "half", "bf16": "bfloat16", "fp32": "float", "fp64": "double"}
+_OTHER_SPELLINGS |= {torch_name: name for name, torch_name in DTYPES.items()}
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+_ALGORITHMS = ("auto", "one_shot", "two_shot", "push_one_shot", "push_two_shot", "fallback")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least {least}")
+        return int(text)
+
+    return convert
+
+
+def _output(text: str) -> Path:
+    """Checked now, so that a long run is not lost to a typing mistake."""
+    path = Path(text)
+    if os.path.isdir(path):
+        raise argparse.ArgumentTypeError(f"{text!r} is a folder")
+    if not os.path.isdir(path.parent):
+        raise argparse.ArgumentTypeError(f"the folder {str(path.parent)!r} does not exist")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} cannot be written")
+    return path
+
+
+def _add_ranks(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("ranks").add_argument
+    add(
+        "-g",
+        "--ranks",
+        type=_at_least(1),
+        metavar="N",
+        help="how many to start (default: one per GPU, or 2 on the CPU; torchrun decides for itself)",
+    )
+    add(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto takes the GPUs if there are two or more",
+    )
+    add(
+        "--backend",
+        choices=("auto", "nccl", "gloo"),
+        default="auto",
+        help="the fallback and the baseline; auto takes NCCL where it works",
+    )
+
+
+def _add_sweep(parser: argparse.ArgumentParser, iterations: int, graph_help: str) -> Callable[..., Any]:
+    add = parser.add_argument_group("sweep, as in nccl-tests").add_argument
+    size: dict[str, Any] = {"type": parse_size, "metavar": "SIZE"}
+    add("-b", "--minbytes", **size, default="1K", help="the first size, such as 8, 1k or 0.5M (%(default)s)")
+    add("-e", "--maxbytes", **size, default="16M", help="the last size (%(default)s)")
+    for short, name, least, default, text in (
+        ("-f", "--stepfactor", 2, 2, "the factor between sizes (%(default)s)"),
+        ("-n", "--iters", 1, iterations, "timed calls per size (%(default)s)"),
+        ("-w", "--warmup_iters", 0, 5, "untimed calls before them (%(default)s)"),
+        ("-G", "--cudagraph", 0, None, graph_help),
+    ):
+        add(short, name, type=_at_least(least), default=default, metavar="N", help=text)
+    return add
+
+
+def _add_dtype(add: Callable[..., Any], names: Sequence[str]) -> None:
+    add(
+        "-d",
+        "--datatype",
+        type=lambda text: _OTHER_SPELLINGS.get(text, text),
+        choices=names,
+        metavar="TYPE",
+        help=f"{', '.join(names)} (default: bfloat16 on GPUs, float on the CPU)",
+    )
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = _add_sweep(parser, 100, "capture the timed calls in a CUDA graph, and replay it N times")
+    _add_dtype(add, (*DTYPES, "all"))
+    add("-o", "--op", choices=(*OPS, "all"), default="sum", help="the reduction (%(default)s)")
+    _add_ranks(parser)
+    add = parser.add_argument_group("what to run").add_argument
+    add("--collective", choices=_COLLECTIVES, default="all_reduce")
+    add("--algorithm", choices=_ALGORITHMS, default="auto", help="for all_reduce")
+    add("--kernels", choices=("auto", "triton", "cuda"), default="auto", help="the GPU kernels' language")
+    add("--no-baseline", dest="baseline", action="store_false", help="do not time NCCL or Gloo")
+    add = parser.add_argument_group("files").add_argument
+    add("--json", type=_output, metavar="FILE", help="the results, with the hardware and versions")
+    add("--csv", type=_output, metavar="FILE", help="the results alone")
+    add("--plot", type=_output, metavar="FILE", help="latency and bandwidth against size: .png, .svg or .pdf")
+
+
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    add = _add_sweep(parser, 20, "replays of a CUDA graph per timing (5 on GPUs); 0 tunes for eager calls")
+    _add_dtype(add, ("half", "bfloat16", "float"))
+    _add_ranks(parser)
+    parser.add_argument(
+        "--output", type=_output, metavar="FILE", help="write the table here, and leave the one in use alone"
+    )
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    _add_ranks(parser)
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=_at_least(1),
+        default=120,
+        metavar="SECONDS",
+        help="how long one check may take before it counts as stuck (%(default)s)",
+    )
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="symmcomm", description="All-reduce between the GPUs, or CPU ranks, of one machine."
+    )
+    parser.add_argument("--version", action="version", version=f"symmcomm {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, add_flags, summary in (
+        ("bench", _add_bench, "time a collective against NCCL or Gloo, and check its results"),
+        ("tune", _add_tune, "find the fastest algorithm for each size here, and store the table"),
+        ("doctor", _add_doctor, "say whether it will be fast here, and if not, why"),
+    ):
+        add_flags(commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."))
+    return parser.parse_args(argv)

@@ -1,0 +1,145 @@
+"""A command's ranks: started here or by torchrun, with a Gloo group to talk over."""
+
+import functools
+import math
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._errors import CollectiveError
+from ..kernels import layout
+from .errors import CommandError, UsageError
+from .processes import run_forked, summarize
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Placement:
+    kind: str  # "cpu" or "cuda"
+    world: int
+    gpus: int
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The fallback, and the baseline that symmcomm is compared with."""
+
+    name: str  # "nccl" or "gloo"
+    group: dist.ProcessGroup
+    note: str = ""  # why GPUs do not have NCCL
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int
+    world: int
+    device: torch.device
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.world
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        dist.barrier()
+
+    def backend(self, wanted: str) -> Backend:
+        assert dist.group.WORLD
+        if wanted == "gloo" or self.device.type == "cpu":
+            return Backend("gloo", dist.group.WORLD)
+        group, problem = None, ""
+        if len(set(self.gather(str(torch.cuda.get_device_properties(self.device).uuid)))) < self.world:
+            problem = "ranks share a GPU"
+        else:
+            try:
+                group = dist.new_group(backend="nccl")
+                dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+                torch.cuda.synchronize()
+            except (RuntimeError, ValueError) as error:
+                problem = summarize(error)
+        if not (problem := next(filter(None, self.gather(problem)), "")):
+            assert isinstance(group, dist.ProcessGroup)
+            return Backend("nccl", group)
+        if wanted == "nccl":
+            raise UsageError(f"NCCL does not work here: {problem}")
+        return Backend("gloo", dist.group.WORLD, f"NCCL does not work here: {problem}")
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
+
+
+def speaks() -> bool:
+    """Whether this process prints and writes files. Under torchrun, every rank runs the command."""
+    return not under_torchrun() or os.environ["RANK"] == "0"
+
+
+def count_gpus() -> int:
+    return run_forked([lambda: torch.cuda.device_count() if torch.cuda.is_available() else 0])[0]
+
+
+def place(arguments: Namespace, gpus: int) -> Placement:
+    kind, world = arguments.device, arguments.ranks
+    if kind == "auto":
+        kind = "cuda" if gpus >= 2 else "cpu"
+    if kind == "cuda" and not gpus:
+        raise UsageError("--device cuda needs a GPU, and PyTorch sees none; `symmcomm doctor` says why")
+    if kind == "cpu" and arguments.backend == "nccl":
+        raise UsageError("--backend nccl needs GPU ranks, and these run on the CPU")
+    if under_torchrun():
+        started = int(os.environ["WORLD_SIZE"])
+        if world not in (None, started):
+            raise UsageError(f"--ranks is {world}, but torchrun started {started}")
+        world = started
+    most = layout.MAX_GPU_RANKS if kind == "cuda" else layout.MAX_CPU_RANKS
+    world = world or (min(max(gpus, 2), most) if kind == "cuda" else 2)
+    if world > most:
+        raise UsageError(f"the {kind.upper()} engine takes up to {most} ranks, not {world}")
+    return Placement(kind, world, gpus)
+
+
+def _join(placement: Placement, rank: int, store: dist.Store | None) -> Team:
+    if os.environ.get("LOCAL_WORLD_SIZE", str(placement.world)) == str(placement.world):
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)  # idle OpenMP threads spin on the cores that the ranks need
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=placement.world)
+    if placement.kind == "cpu":
+        return Team(rank, placement.world, torch.device("cpu"))
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", rank)) % placement.gpus)
+    torch.cuda.set_device(device)
+    return Team(rank, placement.world, device)
+
+
+def run_team(placement: Placement, function: Callable[[Team], T], seconds: float = math.inf) -> T:
+    """Runs `function` on every rank. Returns rank 0's result, or under torchrun this rank's."""
+
+    def play(rank: int, store: dist.Store | None) -> T:
+        team = _join(placement, rank, store)
+        result = function(team)
+        team.barrier()
+        return result
+
+    if under_torchrun():
+        try:
+            result = play(int(os.environ["RANK"]), None)
+        except CollectiveError as error:
+            raise CommandError(f"rank {os.environ['RANK']} failed with {summarize(error)}") from error
+        dist.destroy_process_group()
+        return result
+
+    # A file with no name needs no port, and leaves nothing behind however the command ends.
+    with tempfile.TemporaryFile() as file:
+
+        def start(rank: int) -> T:
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+            return play(rank, dist.FileStore(f"/proc/self/fd/{file.fileno()}", -1))
+
+        return run_forked([functools.partial(start, rank) for rank in range(placement.world)], seconds)[0]

@@ -1,0 +1,124 @@
+"""Times a collective on one rank: by the host's clock on a CPU, and by events on a GPU."""
+
+import contextlib
+import itertools
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .team import Team
+from .workload import Workload
+
+Action = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    iterations: int
+    warmup: int
+    replays: int = 0  # of a CUDA graph that holds `iterations` calls; 0 for eager calls
+
+
+class Times(NamedTuple):
+    """Microseconds per call."""
+
+    mean: float
+    median: float
+    p99: float
+
+
+class Measurement(NamedTuple):
+    times: Times  # each the slowest rank's
+    wrong: int  # elements, on all ranks together
+
+
+def summarize(samples: Sequence[float]) -> Times:
+    p99 = sorted(samples)[math.ceil(0.99 * len(samples)) - 1]
+    return Times(statistics.fmean(samples), statistics.median(samples), p99)
+
+
+def repeat(action: Action, count: int) -> None:
+    for _ in range(count):
+        action()
+
+
+def capture(action: Action, count: int) -> Action:
+    """Returns what replays `count` calls. The current stream must not be the default one."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog queries events meanwhile
+    try:
+        repeat(action, count)
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
+@contextlib.contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """One stream for eager calls, captures and replays, so that they stay in order."""
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        yield
+
+
+@contextlib.contextmanager
+def own_core(team: Team) -> Iterator[None]:
+    """Pins this thread. After a socket's wake-ups, the scheduler tends to leave two ranks on one core."""
+    cores = sorted(os.sched_getaffinity(0))
+    if team.device.type == "cpu" and len(cores) >= team.world:
+        os.sched_setaffinity(0, [cores[team.rank]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _host_samples(action: Action, count: int) -> list[float]:
+    clock = time.perf_counter_ns
+    action()  # ranks leave a barrier at different times, and a collective lines them up
+    marks = [clock()]
+    for _ in range(count):
+        action()
+        marks.append(clock())
+    return [(end - start) / 1e3 for start, end in itertools.pairwise(marks)]
+
+
+def _device_samples(action: Action, count: int) -> list[float]:
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+    for mark in marks:  # the first call only lines the ranks up
+        action()
+        mark.record()
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) * 1e3 for start, end in itertools.pairwise(marks)]
+
+
+def _time(team: Team, action: Action, schedule: Schedule) -> Times:
+    count = schedule.iterations
+    if schedule.replays:
+        replay = capture(action, count)
+        team.barrier()
+        return summarize([sample / count for sample in _device_samples(replay, schedule.replays)])
+    team.barrier()
+    if team.device.type == "cpu":
+        return summarize(_host_samples(action, count))
+    # An event costs about as much as a small call, so the mean comes from a run with none between calls.
+    (total,) = _device_samples(lambda: repeat(action, count), 1)
+    return summarize(_device_samples(action, count))._replace(mean=total / count)
+
+
+def measure(team: Team, workload: Workload, action: Action, schedule: Schedule, exact: bool) -> Measurement:
+    """Times `action`, then checks one more call that is made in the same way."""
+    workload.reset()
+    repeat(action, max(schedule.warmup, 1))  # the first call loads the kernel, which a capture cannot
+    times = _time(team, action, schedule)
+    workload.reset()
+    once = capture(action, 1) if schedule.replays else action
+    once()
+    everyone = team.gather((times, workload.count_wrong(exact)))
+    slowest = Times(*map(max, zip(*(times for times, _ in everyone), strict=True)))
+    return Measurement(slowest, sum(wrong for _, wrong in everyone))
