@@ -155,7 +155,7 @@ def load_while_waiting(library: Library, seconds: float) -> float:
 
 
 def pin(rank: int) -> None:
-    """Pins the calling thread only. Gloo's helper threads are much slower when confined with it."""
+    """Pins the calling thread only, which leaves a library's helper threads free to move."""
     cores = [int(core) for core in os.environ["BENCH_CORES"].split(",")]
     os.sched_setaffinity(0, {cores[rank % len(cores)]})
 

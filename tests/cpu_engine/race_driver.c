@@ -69,7 +69,9 @@ static void *run_rank(void *argument) {
     return NULL;
 }
 
-static void *zeroed(size_t bytes) { return mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0); }
+static void *zeroed(size_t bytes) {
+    return mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+}
 
 int main(int argc, char **argv) {
     require(argc == 3, "usage: race_driver WORLD SEED");
