@@ -6,7 +6,7 @@ import os
 
 
 def create(name: str, size: int) -> int:
-    """Returns the descriptor of `size` zeroed bytes. Touching them here puts them on this rank's NUMA node."""
+    """A descriptor of `size` zeroed bytes. Touching them here puts them on this rank's NUMA node."""
     descriptor = os.memfd_create(f"symmcomm-{name}", os.MFD_CLOEXEC)
     try:
         os.posix_fallocate(descriptor, 0, size)  # so that a lack of memory is an error now, not SIGBUS later

@@ -1,6 +1,6 @@
 """Starts rank processes and runs functions on them.
 
-CUDA ranks use the machine's GPUs where there are some, sharing them if too few, and the virtual node otherwise.
+CUDA ranks use the machine's GPUs, sharing them if too few, or the virtual node if there are none.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Without its exit barrier a one-shot kernel gives wrong sums, so the barrier is needed and the tests can tell."""
+"""Without its exit barrier a one-shot kernel gives wrong sums, and the tests can tell."""
 
 import re
 import shutil

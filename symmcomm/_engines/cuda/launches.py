@@ -138,7 +138,7 @@ def can_push_rows(geometry: Geometry, call: Call) -> bool:
 def rmsnorm(
     geometry: Geometry, call: Call, fused: bool, residual: int, weight: int, target: int, eps: float
 ) -> Launch:
-    """The output at `target` is the normed rows, then the new residual. Unless `fused`, the source is summed."""
+    """`target` gets the normed rows, then the new residual. Unless `fused`, the source is the sum."""
     rows = call.elements // call.detail
     words = _words(
         geometry,
