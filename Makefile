@@ -4,13 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := setup.py kernels/layout.py $(wildcard symmcomm/_native/*.[ch] kernels/cpu/*.[ch])
 
-.PHONY: bench test lint clean
+.PHONY: gpu-check bench test lint clean
 
 bench: $(VENV)/.built
 	$(BIN)/symmcomm bench $(ARGS)
 
 test: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/python -m pytest $(ARGS)
+
+# It takes PYTHON if that was given, else a finished .venv, else python3.
+gpu-check:
+	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.built)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check $(ARGS)
 
 lint: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/ruff check .

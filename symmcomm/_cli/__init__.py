@@ -17,6 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except CommandError as error:
         print(f"symmcomm: {error}", file=sys.stderr)
         return error.status
+    except ImportError as error:
+        print(f"symmcomm: the installation is incomplete ({error}); install it again", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("\nsymmcomm: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
 from .._environment import log
-from .errors import CommandError, UsageError
+from .errors import CommandError
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def _serve(function: Callable[[], object], reply: Connection, parent: int) -> No
             outcome: tuple[Any, Any]
             try:
                 outcome = (function(), None)
-            except (UsageError, BrokenPipeError) as error:
+            except (CommandError, BrokenPipeError) as error:
                 outcome = (None, error)
             except Exception as error:
                 outcome = (None, summarize(error))

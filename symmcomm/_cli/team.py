@@ -7,7 +7,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -59,13 +59,13 @@ class Team:
             problem = "ranks share a GPU"
         else:
             try:
-                group = dist.new_group(backend="nccl")
+                group = cast(dist.ProcessGroup, dist.new_group(backend="nccl"))
                 dist.all_reduce(torch.zeros(1, device=self.device), group=group)
                 torch.cuda.synchronize()
             except (RuntimeError, ValueError) as error:
                 problem = summarize(error)
         if not (problem := next(filter(None, self.gather(problem)), "")):
-            assert isinstance(group, dist.ProcessGroup)
+            assert group
             return Backend("nccl", group)
         if wanted == "nccl":
             raise UsageError(f"NCCL does not work here: {problem}")

@@ -23,6 +23,7 @@ class Schedule:
     iterations: int
     warmup: int
     replays: int = 0  # of a CUDA graph that holds `iterations` calls; 0 for eager calls
+    around_capture: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
 
 class Times(NamedTuple):
@@ -100,7 +101,8 @@ def _device_samples(action: Action, count: int) -> list[float]:
 def _time(team: Team, action: Action, schedule: Schedule) -> Times:
     count = schedule.iterations
     if schedule.replays:
-        replay = capture(action, count)
+        with schedule.around_capture():
+            replay = capture(action, count)
         team.barrier()
         return summarize([sample / count for sample in _device_samples(replay, schedule.replays)])
     team.barrier()
@@ -117,8 +119,10 @@ def measure(team: Team, workload: Workload, action: Action, schedule: Schedule, 
     repeat(action, max(schedule.warmup, 1))  # the first call loads the kernel, which a capture cannot
     times = _time(team, action, schedule)
     workload.reset()
-    once = capture(action, 1) if schedule.replays else action
-    once()
+    if schedule.replays:
+        with schedule.around_capture():
+            action = capture(action, 1)
+    action()
     everyone = team.gather((times, workload.count_wrong(exact)))
     slowest = Times(*map(max, zip(*(times for times, _ in everyone), strict=True)))
     return Measurement(slowest, sum(wrong for _, wrong in everyone))

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 from .._communicator import Communicator
-from .._dispatch.calls import Call
+from .._dispatch.calls import ALGORITHMS, Call
+from .._dispatch.choose import Route
 from .._engines.fallback import Fallback
 
 _PERIOD = 65521  # inputs repeat, to be cheap at any size; a prime, so that misplaced data never lines up
@@ -71,6 +72,23 @@ class Workload:
             return lambda: communicator.reduce_scatter(source, op, out=target)
         return lambda: communicator.all_reduce(source, op, algorithm=algorithm)
 
+    def on_route(self, communicator: Communicator, route: Route) -> Callable[[], object]:
+        """An all-reduce in a given language and grid, by the steps of a repeated `all_reduce`."""
+        pipeline, tensor, op, algorithm = communicator._pipeline, self.source, self.call.op, route.algorithm
+        assert pipeline.engine
+        prepared, address = pipeline.engine.prepare(self.call, route), tensor.data_ptr()
+        if len(prepared) == 1:
+            pipeline.shortcut.remember(tensor, op, algorithm, prepared[0], ALGORITHMS[algorithm])
+
+        def run() -> None:
+            status = pipeline.shortcut.all_reduce(tensor, op, None, algorithm)
+            if status is None:
+                pipeline.run(prepared, address, address)
+            elif status:
+                pipeline.fail(status)
+
+        return run
+
     def on_group(self, group: dist.ProcessGroup) -> Callable[[], object]:
         """The backend's own collective, with none of symmcomm's checks before it."""
         source, target, call = self.source, self.target, self.call
@@ -84,9 +102,9 @@ class Workload:
         self.target.zero_()
         self.source.copy_(self._input)
 
-    def count_wrong(self, exact: bool, result: torch.Tensor | None = None) -> int:
+    def count_wrong(self, exact: bool) -> int:
         """After `reset` and one call. Other libraries round at each step, so they cannot be `exact`."""
-        result, dtype = self.target if result is None else result, self.call.dtype
+        result, dtype = self.target.view(-1), self.call.dtype
         if exact or not dtype.is_floating_point:
             return int(torch.count_nonzero(result != self._expected))
         # There are fewer roundings than ranks, of partial sums no larger than the number of ranks.

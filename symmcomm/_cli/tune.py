@@ -1,0 +1,189 @@
+"""`symmcomm tune`: times every algorithm, language and grid, and stores the fastest for each size."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from argparse import Namespace
+from collections.abc import Mapping
+from typing import Any
+
+from .._communicator import Communicator
+from .._dispatch.calls import ALGORITHMS
+from .._dispatch.choose import Policy, Route, choose
+from .._dispatch.stored import save_table, table_path
+from .._dispatch.table import KIB, Hardware, Row, Table, default_table
+from .._engines.cuda import launches
+from ..kernels import layout
+from . import machine
+from .bench import Case, check_graphs, default_type
+from .console import Console
+from .errors import CommandError, UsageError
+from .results import BACKENDS, format_time
+from .sizes import format_size, sweep
+from .team import Team, count_gpus, place, run_team, speaks
+from .timing import Schedule, measure, own_core, own_stream
+from .workload import Workload
+
+FALLBACK = Route("fallback", "")
+_GRIDS = (0, 8, 16, 32, layout.MAX_BLOCKS // 2, layout.MAX_BLOCKS)  # 0 is the algorithm's default
+_NOISE = 1.03  # a route must win by this factor to displace the one before it, so that tables stay short
+_LATENCY_BOUND = 4 * KIB  # up to here, what wins at one size wins at all smaller ones
+_REPLAYS = 5
+
+Timings = Mapping[int, Mapping[Route, float]]  # microseconds, by size and route
+
+
+def kernel_routes(kind: str) -> list[Route]:
+    """Every algorithm in every language that has it."""
+    if kind == "cpu":
+        return [Route("one_shot", "cpu"), Route("two_shot", "cpu")]
+    return [
+        Route(algorithm, language)
+        for algorithm in ALGORITHMS
+        for language in ("cuda", "triton")
+        if algorithm != "fallback" and (algorithm, language) != ("push_two_shot", "triton")
+    ]
+
+
+def _launches(communicator: Communicator, workload: Workload) -> list[list[Route]]:
+    """The routes for one size. Those in one list launch the same grid, so one timing serves them all."""
+    gpu = communicator._pipeline.gpu
+    if not gpu:
+        return [[route] for route in kernel_routes("cpu")]
+    alike: dict[object, list[Route]] = {}
+    for route, blocks in itertools.product(kernel_routes("cuda"), _GRIDS):
+        if route.algorithm != "push_one_shot" or workload.size <= gpu.push_one_shot_bytes:
+            route = route._replace(blocks=blocks)
+            launch = launches.collective(gpu.geometry, workload.call, route)[0]
+            alike.setdefault((launch.variant, launch.blocks), []).append(route)
+    return list(alike.values())
+
+
+def _fastest(times: Mapping[Route, float], incumbent: Route | None) -> Route:
+    best = min(times, key=times.__getitem__)
+    return incumbent if incumbent in times and times[incumbent] <= times[best] * _NOISE else best
+
+
+def build_table(timings: Timings, defaults: Table) -> Table:
+    """Each size's winner serves up to halfway to the next size. Other sizes keep the defaults."""
+    sizes = sorted(timings)
+    limits = [*(math.isqrt(size * following) for size, following in itertools.pairwise(sizes)), sizes[-1]]
+    spans: list[tuple[int, Route, Route]] = []
+    winner = understudy = None
+    for size, limit in zip(sizes, limits, strict=True):
+        winner = _fastest(timings[size], winner)
+        # The push algorithms take only three types, so the others need a row of their own.
+        general = {
+            route: time for route, time in timings[size].items() if not route.algorithm.startswith("push")
+        }
+        understudy = winner if winner in general else _fastest(general, understudy)
+        if spans and spans[-1][1:] == (winner, understudy):
+            spans.pop()
+        spans.append((limit, winner, understudy))
+    below = [dataclasses.replace(row, up_to=min(row.up_to, sizes[0] - 1)) for row in defaults]
+    return (
+        *(below if sizes[0] > _LATENCY_BOUND else ()),
+        *(
+            Row(limit, route.algorithm, route.kernels, route.blocks)
+            for limit, *routes in spans
+            for route in dict.fromkeys(routes)
+        ),
+    )
+
+
+def route_name(route: Route) -> str:
+    if route.falls_back:
+        return "fallback"
+    return f"{route.algorithm}/{route.kernels}{f', {route.blocks} blocks' if route.blocks else ''}"
+
+
+def _line(size: str, fastest: str, *times: str) -> str:
+    return f"{size:>10}  {fastest:<33}{''.join(f'{time:>14}' for time in times)}"
+
+
+def _time_size(
+    team: Team, communicator: Communicator, workload: Workload, schedule: Schedule, falls_back: bool
+) -> dict[Route, float]:
+    times = {}
+    for routes in [*_launches(communicator, workload), *([[FALLBACK]] if falls_back else [])]:
+        if routes[0].falls_back:
+            measured = measure(team, workload, workload.on(communicator, "fallback"), schedule, exact=False)
+        else:
+            action = workload.on_route(communicator, routes[0])
+            with own_core(team):
+                measured = measure(team, workload, action, schedule, exact=True)
+        communicator.check()
+        if measured.wrong:
+            raise CommandError(
+                f"{route_name(routes[0])} gave {measured.wrong} wrong values at {format_size(workload.size)},"
+                " so no table was written; run `symmcomm doctor`"
+            )
+        times |= dict.fromkeys(routes, measured.times.median)
+    return times
+
+
+def _tune(arguments: Namespace, cases: list[Case], team: Team) -> tuple[Hardware, Timings, dict[str, Any]]:
+    console = Console(team.rank == 0, len(cases))
+    backend, on_gpu = team.backend(arguments.backend), team.device.type == "cuda"
+    replays = _REPLAYS * on_gpu if arguments.cudagraph is None else arguments.cudagraph
+    schedule = Schedule(arguments.iters, arguments.warmup_iters, replays)
+    # On GPUs, Gloo is no guide to the NCCL that a job will fall back to, unless the user says so.
+    falls_back = backend.name == "nccl" or not on_gpu or (arguments.backend == "gloo" and not replays)
+    timings = {}
+    with own_stream(team.device), Communicator(device=team.device, fallback=backend.group) as communicator:
+        policy, hardware = communicator._collectives.policy, communicator._hardware
+        if not hardware:
+            raise CommandError(f"there is nothing to tune, since the kernels are off: {policy.declined}")
+        untuned: Policy = dataclasses.replace(policy, table=default_table(hardware))
+        mode = "in a CUDA graph" if replays else "eager"
+        console.print(f"# {team.world} ranks, {hardware.name}, link {hardware.link}; {cases[0].type}, {mode}")
+        if not falls_back:
+            console.print(f"# The fallback is not timed. {backend.note}".rstrip())
+        console.print(
+            _line("size", "fastest", "median (us)", "default (us)", f"{BACKENDS[backend.name]} (us)")
+        )
+        for case in cases:
+            console.step(format_size(case.size))
+            workload = Workload(
+                "all_reduce", case.size, case.dtype, "sum", team.rank, team.world, team.device
+            )
+            times = timings[case.size] = _time_size(team, communicator, workload, schedule, falls_back)
+            best, default = _fastest(times, None), choose(untuned, workload.call)._replace(reason="")
+            cells = (
+                format_time(times[route]) if route in times else "-" for route in (best, default, FALLBACK)
+            )
+            console.print(_line(format_size(case.size), route_name(best), *cells))
+    settings = {
+        "type": cases[0].type,
+        "iterations": schedule.iterations,
+        "graph_replays": replays,
+        "fallback": backend.name if falls_back else None,
+    }
+    return hardware, timings, settings
+
+
+def run(arguments: Namespace) -> int:
+    sizes = sweep(arguments.minbytes, arguments.maxbytes, arguments.stepfactor)
+    if sizes[0] < 4:
+        raise UsageError(f"the first size (-b) must hold an element, so at least 4 bytes, not {sizes[0]}")
+    placement = place(arguments, count_gpus())
+    check_graphs(arguments, placement)
+    cases = [Case(arguments.datatype or default_type(placement.kind), "sum", size) for size in sizes]
+    hardware, timings, settings = run_team(placement, functools.partial(_tune, arguments, cases))
+    if speaks():
+        path = arguments.output or table_path(hardware)
+        medians = {
+            str(size): {route_name(route): round(time, 3) for route, time in times.items()}
+            for size, times in timings.items()
+        }
+        table = build_table(timings, default_table(hardware))
+        try:
+            save_table(
+                hardware, table, path, versions=machine.versions(), settings=settings, median_us=medians
+            )
+        except OSError as error:
+            raise CommandError(f"cannot write {path}: {error.strerror}; set SYMMCOMM_CACHE_DIR") from error
+        use = f"copy it to {table_path(hardware)}" if arguments.output else "build a new communicator"
+        print(f"Wrote {path}. To use it, {use}.")
+    return 0
