@@ -56,7 +56,7 @@ class Findings:
 class Examination:
     def __init__(self, arguments: Namespace) -> None:
         self._arguments = arguments
-        self.findings = Findings(machine.versions(), machine.host())
+        self.findings = Findings(run_forked([machine.versions])[0], machine.host())
 
     def _report(self, where: str, message: str) -> None:
         self.findings.problems.append(diagnose(where, message))
@@ -99,7 +99,7 @@ class Examination:
         for facts in alone or ():
             where = f"GPU {facts['gpu']}"
             if "error" in facts:
-                self._report(where, facts["error"])
+                self._report(where, renumber(facts["error"], [facts["rank"]] * 2))
             elif facts["response_s"] > _SLOW_RESPONSE_S:
                 detail = f"a 4-byte write took {facts['response_s'] * 1e3:.0f} ms"
                 remedy = "Look for other processes, or throttling, in `nvidia-smi`."
@@ -109,8 +109,7 @@ class Examination:
         return alone is not None and not any("error" in facts for facts in alone)
 
     def _check_pairs(self, placement: Placement) -> bool:
-        probe = functools.partial(probes.each_pair, self._arguments.timeout)
-        pairs = self._attempt("the pairs", placement, probe)
+        pairs = self._attempt("the transfers", placement, probes.each_pair)
         self.findings.pairs = pairs or []
         for pair in self.findings.pairs:
             if pair["error"]:
@@ -191,7 +190,7 @@ class Examination:
 
 
 def renumber(message: str, ranks: list[int]) -> str:
-    """A pair's communicator calls its ranks 0 and 1."""
+    """A probe's communicator counts its one or two ranks from 0."""
     return re.sub(
         r"(?<=rank )[01]\b|(?<=ranks )0\b|(?<=ranks 0, )1\b",
         lambda found: str(ranks[int(found[0])]),
@@ -202,14 +201,11 @@ def renumber(message: str, ranks: list[int]) -> str:
 def _describe(findings: Findings) -> Iterator[tuple[str, list[str]]]:
     yield "Versions", [machine.format_versions(findings.versions)]
     yield "CPU", [f"{findings.host['cpu']}, {findings.host['cores']} cores"]
-    yield (
-        "GPUs",
-        [
-            f"{index}: {gpu['name']}, sm_{gpu['arch']}, {gpu['multiprocessors']} multiprocessors, {gpu['uuid']}"
-            for index, gpu in enumerate(findings.gpus)
-        ]
-        or ["none examined" if findings.engine != "cpu" else "none in use; the CPU engine serves"],
-    )
+    gpus = [
+        f"{index}: {gpu['name']}, sm_{gpu['arch']}, {gpu['multiprocessors']} SMs, {gpu['uuid']}"
+        for index, gpu in enumerate(findings.gpus)
+    ]
+    yield "GPUs", gpus or ["none in use; the CPU engine serves" if findings.engine == "cpu" else "none found"]
     if len(findings.links) > 1:
         cells = [["", *map(str, range(len(findings.links)))]]
         for index, links in enumerate(findings.links):
@@ -218,7 +214,10 @@ def _describe(findings: Findings) -> Iterator[tuple[str, list[str]]]:
     if findings.pairs:
         good = sum(not pair["error"] for pair in findings.pairs)
         yield "Transfers", [f"{good} of {len(findings.pairs)} pairs of ranks exchanged the right data"]
-    yield "Self-test", [f"{findings.self_test}{f' on {findings.ranks} ranks' if findings.ranks else ''}"]
+    yield (
+        "Self-test",
+        [f"passed on {findings.ranks} ranks" if findings.self_test == "passed" else findings.self_test],
+    )
     if findings.algorithms:
         yield "Table", [findings.table or "the defaults; `symmcomm tune` measures this machine"]
         lines = []

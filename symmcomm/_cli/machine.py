@@ -21,7 +21,7 @@ def _installed(package: str) -> str | None:
 
 
 def _driver() -> str | None:
-    """The newest CUDA that the driver supports. Asking does not initialise it."""
+    """The newest CUDA that the driver supports."""
     version = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))

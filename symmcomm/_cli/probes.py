@@ -19,9 +19,9 @@ from .workload import Workload
 _NO_DEVICE, _STUB_DRIVER = 100, 34  # what cuInit returns on a machine with no GPU
 _PATIENCE_S = 5.0
 _TRANSFER_BYTES = MIB // 4
-_WORKSPACE_BYTES = 8 * MIB
 
 Facts = dict[str, Any]
+_OPTIONS: Facts = {"workspace_bytes": 8 * MIB, "timeout": 2 * _PATIENCE_S}
 
 
 def _explain(error: Exception) -> str:
@@ -89,8 +89,7 @@ def each_alone(team: Team) -> list[Facts]:
     facts: Facts = {"rank": team.rank, "gpu": team.device.index}
     try:
         facts["response_s"] = _response_s(team.device.index)
-        options: Facts = {"workspace_bytes": _WORKSPACE_BYTES, "timeout": _PATIENCE_S}
-        with Communicator.from_store(dist.HashStore(), 0, 1, team.device, **options) as communicator:
+        with Communicator.from_store(dist.HashStore(), 0, 1, team.device, **_OPTIONS) as communicator:
             source, target = torch.ones(8).to(team.device), torch.zeros(8).to(team.device)
             communicator.all_reduce(source, out=target)
             communicator.check()
@@ -118,23 +117,25 @@ def _transfer(communicator: Communicator) -> str:
     return f"{wrong[0]} gave wrong sums" if wrong else ""
 
 
-def each_pair(seconds: float, team: Team) -> list[Facts]:
+def each_pair(team: Team) -> list[Facts]:
     """A communicator and a transfer between every two ranks. Pairing by XOR keeps all ranks busy at once."""
     assert dist.group.WORLD
     found = []
     for mask in range(1, 1 << (team.world - 1).bit_length()):
+        team.barrier()  # a pair that waited out a deadline must not make the next one miss its own
         if (peer := team.rank ^ mask) >= team.world:
             continue
         pair = sorted((team.rank, peer))
         store = dist.PrefixStore(f"doctor/{pair}", dist.group.WORLD.get_group_store())
-        options: Facts = {"workspace_bytes": _WORKSPACE_BYTES, "timeout": seconds}
         try:
             with Communicator.from_store(
-                store, pair.index(team.rank), 2, team.device, **options
+                store, pair.index(team.rank), 2, team.device, **_OPTIONS
             ) as communicator:
                 error = _transfer(communicator)
         except RuntimeError as failure:
             error = _explain(failure)
+            if team.device.type == "cuda":
+                _response_s(team.device.index)  # raises if this GPU has stopped, rather than the link
         found.append((pair, error))
     errors: dict[tuple[int, ...], str] = {}
     for pair, error in sorted(entry for entries in team.gather(found) for entry in entries):

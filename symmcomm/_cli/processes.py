@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
 from .._environment import log
+from .._errors import name_ranks
 from .errors import CommandError
 
 T = TypeVar("T")
@@ -25,11 +26,11 @@ _ECHO_S = 0.3  # one rank's failure makes the others fail too, and they may repo
 
 
 class ChildError(CommandError):
-    """`kind` is "died", "raised" or "stuck"."""
+    """Children died, raised or were stuck."""
 
-    def __init__(self, kind: str, index: int, cause: str) -> None:
-        super().__init__(f"rank {index} {cause}")
-        self.kind, self.index, self.cause = kind, index, cause
+    def __init__(self, ranks: Sequence[int], cause: str) -> None:
+        super().__init__(f"{name_ranks(ranks)} {cause}")
+        self.cause = cause
 
 
 def summarize(error: BaseException) -> str:
@@ -75,18 +76,18 @@ def _collect(pids: Sequence[int], replies: Sequence[Connection], seconds: float)
             try:
                 results[index], error = pickle.loads(reply.recv_bytes())
             except (EOFError, OSError):
-                failures.insert(0, ChildError("died", index, _death(pids[index])))
+                failures.insert(0, ChildError([index], _death(pids[index])))
                 continue
             if isinstance(error, Exception):
                 raise error
             if error:
-                failures.append(ChildError("raised", index, f"failed with {error}"))
+                failures.append(ChildError([index], f"failed with {error}"))
         if failures:
             deadline = min(deadline, time.monotonic() + _ECHO_S)
     if failures:
         raise failures[0]
     if waiting:
-        raise ChildError("stuck", replies.index(waiting[0]), f"did not finish in {seconds:g} s")
+        raise ChildError([replies.index(reply) for reply in waiting], f"did not finish in {seconds:g} s")
     return [results[index] for index in range(len(pids))]
 
 
