@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -60,10 +61,18 @@ def _parse_row(entry: Any, on_gpu: bool) -> Row:
     )
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two values, and hide a slip in an edited file."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"an object has {key!r} twice")
+    return dict(pairs)
+
+
 def parse_table(content: bytes, hardware: Hardware) -> Table:
     """Raises `ValueError`, naming the cause, for a damaged or foreign table."""
     try:
-        document = json.loads(content)
+        document = json.loads(content, object_pairs_hook=_object)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not valid JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:

@@ -1,0 +1,79 @@
+"""Times the compilation of the kernels that a new communicator loads: cold, then from the disk cache.
+
+It needs no GPU. Each figure is one fresh process that does all the work alone, the compiler's import
+included; ranks that start together share it out.
+
+    python -m bench.compile_time
+"""
+
+import argparse
+import functools
+import os
+import sys
+import tempfile
+import time
+
+from symmcomm._cli.processes import run_forked
+from symmcomm._dispatch.choose import Policy
+from symmcomm._dispatch.table import Hardware, default_table
+from symmcomm._engines.cuda import launches
+from symmcomm._engines.cuda.cache import cached_kernel
+from symmcomm._engines.cuda.compiler import Variant
+from symmcomm._engines.cuda.workspace import _DEFAULT_BYTES
+from symmcomm._rendezvous import self_test
+
+COLD_LIMIT_S, CACHED_LIMIT_S = 10.0, 0.5
+
+
+def variants(world: int, arch: int, kernels: str) -> list[Variant]:
+    region = launches.region_bytes(_DEFAULT_BYTES, world)
+    geometry = launches.Geometry(0, world, 0, _DEFAULT_BYTES, region, 0, 0, 1)
+    table = default_table(Hardware("", arch, "nvlink", world))
+    policy = Policy(world, table, kernels, push_one_shot_bytes=launches.capacity(geometry, "push_one_shot"))
+    return [
+        *(
+            launches.variant(world, route.algorithm, route.kernels, dtype)
+            for dtype, route in self_test.routes(policy)
+        ),
+        launches.handshake(geometry, 0).variant,
+        launches.seal(geometry).variant,
+    ]
+
+
+def seconds(wanted: list[Variant], arch: int) -> tuple[float, float]:
+    """By the clock, and of CPU time with the assembler's. They differ when the machine is busy."""
+    start, used = time.perf_counter(), sum(os.times()[:4])
+    for variant in wanted:
+        cached_kernel(variant, arch)
+    return time.perf_counter() - start, sum(os.times()[:4]) - used
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--ranks", type=int, nargs="+", choices=range(1, 9), default=[2, 8])
+    parser.add_argument(
+        "--kernels", nargs="+", choices=("auto", "triton", "cuda"), default=["auto", "triton"]
+    )
+    parser.add_argument("--arch", type=int, default=90, help="the compute capability")
+    arguments = parser.parse_args()
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
+    print(f"sm_{arguments.arch}; the limits are {COLD_LIMIT_S:g} s cold and {CACHED_LIMIT_S:g} s cached")
+    print("kernels  ranks  count  cold (s)  of CPU (s)  cached (s)")
+    missed = False
+    for kernels in arguments.kernels:
+        for world in arguments.ranks:
+            wanted = variants(world, arguments.arch, kernels)
+            task = functools.partial(seconds, wanted, arguments.arch)
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["SYMMCOMM_CACHE_DIR"] = folder
+                cold, cpu = run_forked([task])[0]
+                cached, _ = run_forked([task])[0]
+            over = cold > COLD_LIMIT_S or cached > CACHED_LIMIT_S
+            missed |= over
+            times = f"{cold:>10.2f}{cpu:>12.2f}{cached:>12.3f}"
+            print(f"{kernels:<7}{world:>7}{len(wanted):>7}{times}{'  MISSED' * over}")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,156 @@
+"""`symmcomm bench`: its results, its files, and how its processes end."""
+
+import csv
+import json
+import os
+import pty
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from symmcomm._cli.timing import summarize
+from tests.cli.command import session_members, until
+
+QUICK = "bench -n 2 -w 1"
+STORED = json.loads((Path(__file__).parent / "data" / "bench-v1.json").read_text())
+
+
+def paths(value, prefix=""):
+    if isinstance(value, dict):
+        return {path for key in value for path in paths(value[key], f"{prefix}/{key}")}
+    return paths(value[0], prefix) if isinstance(value, list) else {prefix}
+
+
+def test_the_table_and_the_files_agree(start, tmp_path):
+    command = start(f"{QUICK} -b 1k -e 64k -f 8 -g 3 --json {tmp_path}/a.json --csv {tmp_path}/a.csv").wait()
+    report = json.loads((tmp_path / "a.json").read_text())
+    assert (report["format"], report["version"]) == (STORED["format"], STORED["version"])
+    assert paths(report) >= paths(STORED), "a key of version 1 is gone"
+    assert [result["size"] for result in report["results"]] == [1024, 8192, 65536]
+    assert [result["algorithm"] for result in report["results"]] == ["one_shot", "two_shot", "two_shot"]
+    assert "size count type redop time algbw busbw #wrong" in " ".join(command.out.split())
+    with (tmp_path / "a.csv").open() as file:
+        for result, record, row in zip(report["results"], csv.DictReader(file), command.rows, strict=True):
+            assert record == {key: str(value) for key, value in result.items()}
+            assert row[:4] == [str(result["size"]), str(result["size"] // 4), "float", "sum"]
+            assert (row[7], row[-1]) == ("0", f"{result['speedup']:.2f}x")
+            assert result["algbw_gbps"] == pytest.approx(result["size"] / result["time_us"] / 1e3)
+            assert result["busbw_gbps"] == pytest.approx(result["algbw_gbps"] * 4 / 3)
+            assert result["speedup"] == pytest.approx(result["baseline_time_us"] / result["time_us"])
+    assert not command.err and "\r" not in command.out
+
+
+def test_the_plot_names_its_lines_and_units(start, tmp_path):
+    pytest.importorskip("matplotlib")
+    start(f"{QUICK} -b 0 -e 4k -f 64 --plot {tmp_path}/a.svg").wait()
+    drawing = (tmp_path / "a.svg").read_text()
+    for text in (
+        "symmcomm, float sum",
+        "Gloo, float sum",
+        "Time per call (µs)",
+        "Bus bandwidth (GB/s)",
+        "1 KiB",
+    ):
+        assert text in drawing
+
+
+def test_mean_median_and_p99():
+    assert summarize([1000.0, *range(199, 0, -1)]) == (104.5, 100.5, 198)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows", "algorithm"),
+    [
+        ("-d all -o all --no-baseline", 22, "two_shot/cpu"),
+        ("--collective all_gather", 1, "one_shot/cpu"),
+        ("--collective reduce_scatter -d bf16 -o avg", 1, "one_shot/cpu"),
+        ("--algorithm one_shot", 1, "one_shot/cpu"),
+        ("--algorithm fallback -d half", 1, "fallback"),
+        ("-d int8 -o prod", 1, "fallback"),
+    ],
+)
+def test_choices(start, flags, rows, algorithm):
+    command = start(f"{QUICK} -b 0.6M -e 0.6M -g 3 {flags}").wait()
+    assert [(row[7], row[10]) for row in command.rows] == [("0", algorithm)] * rows
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flags", "algorithm"),
+    [("--algorithm two_shot --kernels triton -G 2", "two_shot/triton"), ("", "push_one_shot/cuda")],
+)
+def test_on_gpus(start, flags, algorithm):
+    command = start(f"{QUICK} -e 4k -f 4 -g 2 --device cuda {flags}", "cuda").wait()
+    assert [(row[2], row[7], row[10]) for row in command.rows] == [("bfloat16", "0", algorithm)] * 2
+
+
+def test_wrong_values_give_a_non_zero_exit(start):
+    command = start(f"{QUICK} -e 2k", before="spoil_one_value").wait(1)
+    assert [row[7] for row in command.rows] == ["1", "1"]
+    assert "2 FAILED" in command.out
+
+
+def test_it_joins_the_ranks_that_torchrun_started(start):
+    # torchrun's own store listens on every interface, so the test plays its part on loopback.
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "3"}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
+    commands = [start(f"{QUICK} -e 2k", variables=shared | {"RANK": str(rank)}) for rank in range(3)]
+    first, *others = (command.wait() for command in commands)
+    assert "on 3 ranks" in first.out and len(first.rows) == 2
+    assert [command.out for command in others] == ["", ""]
+
+
+def test_a_terminal_gets_a_progress_bar(start):
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", 0) as screen, open(theirs):
+        start(f"{QUICK} -e 2k", terminal=os.ttyname(theirs))
+        shown = b""
+        while b"Wrong values" not in shown:
+            shown += screen.read(4096)
+    assert b"........] 2/3  float sum 2 KiB" in shown
+
+
+@pytest.fixture
+def endless(start):
+    """A benchmark whose ranks are inside their calls."""
+    command = start("bench -g 3 -w 1000000000")
+    until(lambda: "#wrong" in command.out)
+    assert len(session_members(command.pid)) == 4
+    yield command
+    command.kill()
+
+
+def test_ctrl_c_leaves_no_process(endless):
+    os.killpg(endless.pid, signal.SIGINT)
+    assert endless.wait(130).err.strip() == "symmcomm: interrupted"
+    assert not session_members(endless.pid)
+
+
+def test_a_crashed_rank_is_named_and_leaves_no_process(endless):
+    _, _, second, _ = sorted(
+        session_members(endless.pid), key=lambda pid: (pid < endless.pid, pid)
+    )  # ids wrap
+    os.kill(second, signal.SIGKILL)
+    assert "symmcomm: rank 1 was killed by signal 9" in endless.wait(1).err
+    assert not session_members(endless.pid)
+
+
+def test_ranks_die_with_the_command(endless):
+    os.kill(endless.pid, signal.SIGKILL)
+    endless.wait(-signal.SIGKILL)
+    until(lambda: not session_members(endless.pid))
+
+
+@pytest.mark.gpu
+def test_eight_ranks_starting_together_compile_each_kernel_once(start, tmp_path):
+    variables = {"SYMMCOMM_CACHE_DIR": str(tmp_path), "SYMMCOMM_LOG": "info"}
+    line = "bench -g 8 --device cuda --backend gloo --no-baseline -e 1k -n 1"
+    log = start(line, "cuda", variables=variables).wait().err
+    compiled = [line for line in log.splitlines() if "compiling" in line]
+    assert len(compiled) == len(set(compiled)) == len(list(tmp_path.glob("kernels/*.cubin"))) > 0

@@ -1,0 +1,102 @@
+"""`symmcomm tune`, and the table that it makes of its timings."""
+
+import json
+
+import pytest
+import torch
+
+from symmcomm._cli.tune import FALLBACK, build_table
+from symmcomm._dispatch.calls import Call
+from symmcomm._dispatch.choose import Policy, Route, choose
+from symmcomm._dispatch.stored import parse_table
+from symmcomm._dispatch.table import KIB, MIB, Hardware, default_table
+
+DEFAULTS = default_table(Hardware("GPU", 90, "nvlink", 8))
+PUSH, ONE, TWO = Route("push_one_shot", "triton"), Route("one_shot", "cuda", 8), Route("two_shot", "cuda", 32)
+
+
+def chooser(timings):
+    policy = Policy(8, build_table(timings, DEFAULTS) + DEFAULTS)
+
+    def chosen(size, dtype=torch.bfloat16):
+        return choose(policy, Call("all_reduce", dtype, size // dtype.itemsize))._replace(reason="")
+
+    return chosen
+
+
+def test_each_winner_serves_up_to_halfway_to_the_next_size():
+    chosen = chooser(
+        {
+            KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLBACK: 9},
+            4 * KIB: {PUSH: 5, ONE: 6, TWO: 4, FALLBACK: 9},
+            16 * KIB: {PUSH: 20, ONE: 20, TWO: 12, FALLBACK: 9},
+        }
+    )
+    assert [chosen(size) for size in (2, 2 * KIB)] == [PUSH, PUSH]
+    assert [chosen(size) for size in (2 * KIB + 2, 8 * KIB)] == [TWO, TWO]
+    assert chosen(8 * KIB + 2) == chosen(16 * KIB) == FALLBACK
+
+
+def test_types_that_push_cannot_take_get_the_best_of_the_rest():
+    chosen = chooser(
+        {KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLBACK: 9}, MIB: {PUSH: 9, ONE: 9, TWO: 9, FALLBACK: 5}}
+    )
+    assert chosen(KIB, torch.int32) == ONE
+
+
+def test_noise_does_not_split_a_range():
+    timings = {KIB: {ONE: 1, TWO: 2}, 2 * KIB: {ONE: 2.02, TWO: 2}, 4 * KIB: {ONE: 3, TWO: 4}}
+    assert [(row.up_to, row.algorithm) for row in build_table(timings, DEFAULTS)] == [(4 * KIB, "one_shot")]
+
+
+def test_sizes_outside_the_sweep_keep_the_defaults():
+    chosen = chooser({MIB: {TWO: 2, FALLBACK: 1}})
+    found = [chosen(size).algorithm for size in (KIB, MIB - 2, MIB, MIB + 2)]
+    assert found == ["push_one_shot", "push_two_shot", "fallback", "push_two_shot"]
+
+
+def test_the_stored_table_is_the_one_that_communicators_use(start, tmp_path):
+    variables = {"SYMMCOMM_CACHE_DIR": str(tmp_path)}
+    output = start("tune -e 16k -f 4 -n 3", variables=variables).wait().out
+    (path,) = tmp_path.glob("tuning/*")
+    assert f"Wrote {path}" in output
+    document = json.loads(path.read_text())
+    assert {size: set(times) for size, times in document["median_us"].items()} == {
+        size: {"one_shot/cpu", "two_shot/cpu", "fallback"} for size in ("1024", "4096", "16384")
+    }
+    assert json.loads(start("doctor --json", variables=variables).wait().out)["table"] == str(path)
+    # No default or timing would choose this, so seeing it shows that the file decides.
+    document["rows"] = [{"up_to": 1024, "algorithm": "fallback"}]
+    path.write_text(json.dumps(document))
+    rows = start("bench -e 2k -n 1", variables=variables).wait().rows
+    assert [row[10] for row in rows] == ["fallback", "one_shot/cpu"]
+
+
+@pytest.mark.gpu
+def test_it_times_every_algorithm_language_and_grid_on_gpus(start, tmp_path):
+    line = f"tune -b 80k -e 80k -n 1 -w 0 -G 1 -g 2 --device cuda --backend gloo --output {tmp_path}/a.json"
+    start(line, "cuda").wait()
+    content = (tmp_path / "a.json").read_bytes()
+    document = json.loads(content)
+    assert parse_table(content, Hardware(**document["hardware"]))[-1].up_to == 80 * KIB
+    kernels = {
+        f"{name}/{language}"
+        for name in ("one_shot", "two_shot", "push_one_shot")
+        for language in ("cuda", "triton")
+    }
+    (times,) = document["median_us"].values()
+    assert times.keys() >= {
+        f"{name}{grid}" for name in (*kernels, "push_two_shot/cuda") for grid in ("", ", 8 blocks")
+    }
+
+
+def test_a_wrong_result_writes_no_table(start, tmp_path):
+    variables = {"SYMMCOMM_CACHE_DIR": str(tmp_path)}
+    command = start("tune -e 1k -n 1", variables=variables, before="spoil_one_value").wait(1)
+    assert "one_shot/cpu gave 1 wrong values at 1 KiB" in command.err
+    assert not list(tmp_path.glob("tuning/*"))
+
+
+def test_with_the_kernels_off_it_says_why(start, tmp_path):
+    variables = {"SYMMCOMM_CACHE_DIR": str(tmp_path), "SYMMCOMM_DISABLE": "1"}
+    assert "SYMMCOMM_DISABLE is set" in start("tune", variables=variables).wait(1).err
