@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         PeerLostError,
         RankState,
     )
+    from ._shared import get_communicator
     from .all_reduce import all_reduce
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "Plan",
     "RankState",
     "all_reduce",
+    "get_communicator",
 ]
 
 # Lets a checkout that shadows an installed copy still find the compiled extension.
@@ -39,6 +41,7 @@ _HOMES = dict.fromkeys(__all__, "._errors") | {
     "Communicator": "._communicator",
     "Plan": "._dispatch.choose",
     "all_reduce": ".all_reduce",
+    "get_communicator": "._shared",
 }
 
 
@@ -56,6 +59,8 @@ class _Package(ModuleType):
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module(".nn", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -59,7 +59,15 @@ class Collectives:
             if pipeline.gpu and not self._fallback.stream_ordered:
                 pipeline.check(wait=True)
 
-    def _job(
+    def hand_over(self, call: Call) -> bool:
+        """If the call falls back, counts it and shakes hands, and leaves the call itself to the caller."""
+        route, prepared = self._resolve(call, "auto")
+        if route.falls_back:
+            steps = _chain(lambda: self._count(call, route), lambda: self._handshake(prepared))
+            self._pipeline.submit(Job([], steps))
+        return route.falls_back
+
+    def job(
         self,
         call: Call,
         op: Any,
@@ -114,7 +122,7 @@ class Collectives:
             if result is not target:
                 target.copy_(result)
 
-        return self._job(call, op, algorithm, gather, scatter, [target], [source])
+        return self.job(call, op, algorithm, gather, scatter, [target], [source])
 
     def remember(self, call: Call, op: Any, algorithm: str, tensor: torch.Tensor) -> None:
         """Hands an all-reduce that takes one launch to the C path, for next time."""
@@ -157,7 +165,7 @@ class Collectives:
             for tensor, result in zip(tensors, packed.split(sizes), strict=True):
                 tensor.copy_(result.view(tensor.shape))
 
-        return self._job(call, op, "auto", gather, scatter, tensors)
+        return self.job(call, op, "auto", gather, scatter, tensors)
 
     def coalesced(self, tensors: list[torch.Tensor], op: Any) -> Job:
         by_dtype = defaultdict(list)

@@ -1,11 +1,13 @@
 """The public communicator. It checks arguments and hands the rest on."""
 
+import itertools
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from ._collectives import Collectives
 from ._dispatch.calls import Call
@@ -19,6 +21,10 @@ from ._tensors import check_apart, check_disjoint, check_like, check_tensor, che
 from ._work import Work
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
+
+# The open communicators, by the names under which compiled graphs know them.
+by_handle: dict[str, "Communicator"] = {}
+_numbers = itertools.count()
 
 
 class Communicator:
@@ -93,6 +99,8 @@ class Communicator:
         self._pipeline = Pipeline(options, meeting)
         self._collectives = Collectives(meeting.policy, self._pipeline, fallback)
         self._repeat = self._pipeline.shortcut.all_reduce
+        self._handle = f"communicator {next(_numbers)}"
+        by_handle[self._handle] = self
 
     @property
     def rank(self) -> int:
@@ -150,6 +158,12 @@ class Communicator:
         `"avg"`, `"max"`, `"min"` or a `ReduceOp`. `algorithm` forces one of `Plan`'s.
         Returns the result tensor, or with `async_op` a `Work`.
         """
+        if is_dynamo_compiling():
+            from ._integrations import traced
+
+            if async_op:
+                return traced.eagerly(self._all_reduce, tensor, op, out, algorithm, async_op)
+            return traced.all_reduce(self, tensor, op, out, algorithm)
         if not async_op:
             try:
                 status = self._repeat(tensor, op, out, algorithm)
@@ -159,7 +173,7 @@ class Communicator:
             if status == 0:
                 return tensor if out is None else out
             if status:
-                self._pipeline.fail(status)
+                self._pipeline.fail(status, tensor if out is None else out)
         return self._all_reduce(tensor, op, out, algorithm, async_op)
 
     def _all_reduce(
@@ -191,6 +205,12 @@ class Communicator:
 
         An empty list sends nothing. Returns the tensors, or with `async_op` a `Work`.
         """
+        if is_dynamo_compiling():
+            from ._integrations import traced
+
+            if async_op:
+                return traced.eagerly(self.all_reduce_coalesced, tensors, op, async_op=True)
+            return traced.all_reduce_coalesced(self, tensors, op)
         self._pipeline.check_open()
         if isinstance(tensors, torch.Tensor) or not isinstance(tensors, Iterable):
             raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}")
@@ -209,6 +229,10 @@ class Communicator:
 
         `tensor` may be this rank's own piece of `out`.
         """
+        if is_dynamo_compiling():
+            from ._integrations import traced
+
+            return traced.all_gather(self, tensor, out)
         self._accept(tensor)
         piece = torch.atleast_1d(tensor)
         shape = (len(piece) * self.world_size, *piece.shape[1:])
@@ -228,6 +252,10 @@ class Communicator:
 
         `out` may be this rank's own piece of `tensor`.
         """
+        if is_dynamo_compiling():
+            from ._integrations import traced
+
+            return traced.reduce_scatter(self, tensor, op, out)
         self._accept(tensor)
         if tensor.dim() == 0 or len(tensor) % self.world_size:
             raise ValueError(
@@ -251,6 +279,16 @@ class Communicator:
         Returns `(normed, new_residual)` and writes no argument. `new_residual` has the bits of the
         unfused steps; the norm is computed in fp32, as Llama's is.
         """
+        if is_dynamo_compiling():
+            from ._integrations import traced
+
+            return traced.all_reduce_rmsnorm(self, tensor, residual, weight, eps)
+        both = self._all_reduce_rmsnorm(tensor, residual, weight, eps)
+        return both[0], both[1]
+
+    def _all_reduce_rmsnorm(
+        self, tensor: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float
+    ) -> torch.Tensor:
         self._accept(tensor)
         if tensor.dim() == 0 or not tensor.is_floating_point():
             raise ValueError(
@@ -264,7 +302,7 @@ class Communicator:
             raise ValueError(f"eps must be finite and not negative, not {eps}")
         job = self._collectives.rmsnorm(tensor, residual, weight, eps)
         self._pipeline.submit(job)
-        return job.results[0][0], job.results[0][1]
+        return job.results[0]
 
     def plan(self, tensor: torch.Tensor, op: Op = "sum") -> Plan:
         """Says how `all_reduce(tensor, op)` would run, and why. It is local and sends nothing."""
@@ -281,9 +319,8 @@ class Communicator:
         self._pipeline.check(wait)
 
     def abort(self) -> None:
-        """Fails the communicator on every rank with `AbortedError`, ending all waits. Any thread may call it."""
-        if not self._pipeline.closed:
-            self._pipeline.monitor.abort()
+        """Ends all waits, on every rank, with `AbortedError`. Any thread may call it."""
+        self._pipeline.monitor.abort()
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Counts `calls` and `bytes` by algorithm, and `fallbacks` by reason.
@@ -297,6 +334,7 @@ class Communicator:
 
         It never needs a peer and never raises for a failed one. Peers fail only if they call again.
         """
+        by_handle.pop(self._handle, None)
         self._pipeline.close()
 
     def __enter__(self) -> "Communicator":

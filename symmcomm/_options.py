@@ -24,6 +24,7 @@ class Options:
     max_bytes: int | None
     workspace_bytes: int | None
     timeout: float
+    may_span_hosts: bool = False  # then a group beyond one machine is no cause for a warning
 
     def shared(self) -> dict[str, Any]:
         """What every rank must pass alike."""
@@ -56,7 +57,7 @@ def _seconds(timeout: Any) -> float:
     return min(float(seconds), _LONGEST_TIMEOUT_S)
 
 
-def _device(device: Any) -> torch.device:
+def check_device(device: Any) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -110,7 +111,7 @@ def check_options(
     rank, world = _integer("rank", rank, 0), _integer("world_size", world, 1)
     if rank >= world:
         raise ValueError(f"rank must be below world_size ({world}), not {rank}")
-    device = _device(device)
+    device = check_device(device)
     if kernels not in ("auto", "triton", "cuda"):
         raise ValueError(f"kernels must be 'auto', 'triton' or 'cuda', not {kernels!r}")
     if device.type == "cpu" and kernels != "auto":

@@ -1,31 +1,15 @@
 """`symmcomm.all_reduce`: the drop-in for `torch.distributed.all_reduce`."""
 
-import threading
-from typing import Any
-
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.distributed_c10d import _world
 
-from ._communicator import Communicator, Op
-from ._options import resolve_group
+from ._communicator import Op
+from ._shared import communicators, get_communicator
 from ._tensors import has_plain_memory, op_name
 
 __all__ = ["all_reduce"]
-
-_communicators: dict[tuple[Any, torch.device], Communicator] = {}
-_lock = threading.Lock()
-
-
-def _communicator(group: Any, device: torch.device) -> Communicator:
-    group = resolve_group(group)
-    with _lock:
-        if (group, device) not in _communicators:
-            for key in [key for key in _communicators if key[0] not in _world.pg_map]:
-                _communicators.pop(key).close()  # its group was destroyed
-    if (group, device) not in _communicators:
-        _communicators[group, device] = Communicator(group, device)
-    return _communicators[group, device]
 
 
 def all_reduce(
@@ -39,14 +23,21 @@ def all_reduce(
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
-    communicator = _communicators.get((_world.default_pg if group is None else group, tensor.device))
+    if is_dynamo_compiling():
+        from ._integrations import traced
+
+        if async_op:
+            return traced.eagerly(all_reduce, tensor, op, group, async_op)
+        traced.all_reduce(group, tensor, op)
+        return None
+    communicator = communicators.get((_world.default_pg if group is None else group, tensor.device))
     if communicator is None or type(tensor) is not torch.Tensor or tensor.is_sparse:
         name = op_name(op, tensor.dtype)
         ours = tensor.device.type in ("cpu", "cuda") and has_plain_memory(tensor)
         if not ours or group is dist.GroupMember.NON_GROUP_MEMBER:
             reduce_op = getattr(dist.ReduceOp, name.upper()) if isinstance(op, str) else op
             return dist.all_reduce(tensor, reduce_op, group, async_op)
-        communicator = _communicator(group, tensor.device)
+        communicator = get_communicator(group, tensor.device)
     if async_op:
         return communicator.all_reduce(tensor, op, async_op=True)
     communicator.all_reduce(tensor, op)

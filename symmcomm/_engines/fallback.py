@@ -15,7 +15,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 class Fallback:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group = group
+        # A group of our own backend would send the call back to us.
+        self._group = group = getattr(group, "_native_group", group)
         try:
             self.name = str(group._get_backend(device).name())
         except RuntimeError:  # a group written in Python, or one that will refuse this device itself
@@ -31,15 +32,16 @@ class Fallback:
         if divides or isinstance(op, str):
             op = getattr(dist.ReduceOp, "SUM" if divides else call.op.upper())
         source, target = source.view(-1), target.view(-1)
-        options = {"group": self._group, "async_op": not self.stream_ordered}
+        # By position: given `group=`, torch's error logging fails on a group that it did not register.
+        options = self._group, not self.stream_ordered
         if call.collective == "all_gather":
-            work = _all_gather(target, source, **options)
+            work = _all_gather(target, source, *options)
         elif call.collective == "reduce_scatter":
-            work = _reduce_scatter(target, source, op, **options)
+            work = _reduce_scatter(target, source, op, *options)
         else:
             if target.data_ptr() != source.data_ptr():
                 target.copy_(source)
-            work = dist.all_reduce(target, op, **options)
+            work = dist.all_reduce(target, op, *options)
 
         def finish() -> None:
             if work is not None:

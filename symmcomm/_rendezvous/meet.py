@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .. import __version__, _shared_memory
-from .._dispatch.choose import Policy, common_routes
+from .._dispatch.choose import Policy
 from .._dispatch.stored import load_table
 from .._dispatch.table import Hardware, Row
 from .._engines.base import Engine
@@ -22,12 +23,11 @@ from .._health.monitor import Monitor
 from .._options import Options
 from ..kernels import layout
 from . import self_test
-from .mesh import Mesh
+from .mesh import UNREACHABLE, Mesh
 from .votes import Ballot, Declined, StoreVotes, attempt, tally
 
-# Once all ranks have arrived, a short timeout meant for calls must not cut off one that is compiling.
-_CONNECT_S = 15.0
-_STEP_S = 120.0
+_CONNECT_S = 30.0  # whatever the timeout: a rank that dies before it has connected leaves no other sign
+_STEP_S = 120.0  # at least: a short timeout meant for calls must not cut off a rank that is compiling
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ class _Setup:
         self.control_undo = undo.enter_context(contextlib.ExitStack())
 
     def store_vote(self, step: str, action: Callable[[], Any]) -> list[Any]:
-        timeout = max(self.options.timeout, _CONNECT_S)
-        return tally(step, self.votes.exchange(step, attempt(action), timeout, self.mesh.admit))
+        return tally(step, self.votes.exchange(step, attempt(action), _CONNECT_S, self.mesh.attend))
 
     def vote(self, step: str, action: Callable[[], Any], shares: bool = False) -> list[Any]:
         """With `shares`, `action` returns a descriptor or None, and `mesh.descriptors` gets them all."""
@@ -84,7 +83,7 @@ class _Setup:
             return {"device": self.engine.describe(), "invitation": self.mesh.listen()}
 
         own = {"settings": {"version": __version__} | self.options.shared(), "timeout": self.options.timeout}
-        ballots = self.votes.exchange("arrival", attempt(start) | own, self.options.timeout, self.mesh.admit)
+        ballots = self.votes.exchange("arrival", attempt(start) | own, self.options.timeout, self.mesh.attend)
         self.settings = [ballot["settings"] for ballot in ballots]
         _compare(self.settings)
         return ballots
@@ -122,10 +121,11 @@ class _Setup:
             max_bytes=options.max_bytes,
             push_one_shot_bytes=engine.push_one_shot_bytes,
         )
-        routes = common_routes(policy)
+        routes = self_test.routes(policy)
         self.vote("loading the kernels", lambda: engine.load(routes))
         engine.set_timeout(self_test.DEADLINE_S)
-        self.vote("the self-test", lambda: self_test.self_test(engine, self.control, routes))
+        gave_up = self.vote("the self-test", lambda: self_test.self_test(engine, self.control, routes))
+        self_test.judge(self.control, gave_up)
         engine.set_timeout(options.timeout)
 
         log.info(
@@ -142,8 +142,22 @@ class _Setup:
         self.control = self.control_undo.enter_context(contextlib.closing(control))
 
 
+def _refuse_capture(device: torch.device) -> None:
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return
+    # The default stream cannot be captured, and asking about it would start a context.
+    if torch._C._cuda_getCurrentRawStream(device.index):
+        with torch.cuda.device(device):
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "a communicator cannot be built during CUDA graph capture:"
+                    " build it, or make the same call once, on every rank before capturing"
+                )
+
+
 def meet(store: dist.Store, options: Options) -> Meeting:
     """All ranks get the kernels, or all fall back, or all raise."""
+    _refuse_capture(options.device)
     with contextlib.ExitStack() as undo:
         setup = _Setup(store, options, undo)
         try:
@@ -155,7 +169,10 @@ def meet(store: dist.Store, options: Options) -> Meeting:
     if without := [rank for rank, settings in enumerate(setup.settings) if not settings["fallback"]]:
         states = [RankState("in_progress", 0, "")] * options.world
         raise CollectiveError(f"{reason}. There is no fallback on {name_ranks(without)}", culprits, states)
-    say = log.warning if options.rank == 0 and not is_set("SYMMCOMM_DISABLE") else log.info
+    most = layout.MAX_CPU_RANKS if options.device.type == "cpu" else layout.MAX_GPU_RANKS
+    beyond_one_machine = UNREACHABLE in reason or options.world > most
+    expected = is_set("SYMMCOMM_DISABLE") or (options.may_span_hosts and beyond_one_machine)
+    say = log.warning if options.rank == 0 and not expected else log.info
     say("all %d ranks use the fallback: %s", options.world, reason)
     monitor = Monitor(
         Control(-1, options.rank, options.world), {}, Context([options.timeout] * options.world)

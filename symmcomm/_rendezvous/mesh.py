@@ -1,4 +1,4 @@
-"""A Unix socket between every two ranks. It carries the later votes and the descriptors, then signals death."""
+"""A Unix socket between every two ranks. It carries votes and descriptors, and then signals death."""
 
 import contextlib
 import errno
@@ -10,13 +10,14 @@ import select
 import socket
 import struct
 import time
-from collections import deque
+import weakref
 from collections.abc import Sequence
 
+from .._errors import name_ranks
 from .votes import Ballot, absence
 
 _LARGEST_MESSAGE = 1 << 17
-_UNPROVEN_LIMIT = 128  # connections that have not shown the secret yet; beyond it the oldest is dropped
+UNREACHABLE = "socket is unreachable (another host, or another network namespace?)"
 _CONNECT_S = 10.0
 
 
@@ -29,87 +30,89 @@ def _same_user(connection: socket.socket) -> bool:
     return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
 
 
+def _proof(secret: str, rank: int) -> bytes:
+    """The name that `rank` binds before it connects. No stranger can guess it, or take it while held."""
+    return b"\0symmcomm-" + hmac.new(secret.encode(), b"%d" % rank, "sha256").hexdigest().encode()
+
+
 class Mesh:
-    """Each rank connects to the ranks below it. Nothing here blocks on a stranger."""
+    """Each rank connects to the ranks below it.
+
+    A connection's own name shows the secret, so a stranger is dropped on sight and never waited for.
+    """
 
     def __init__(self, rank: int, world: int) -> None:
         self.rank, self.world = rank, world
         self.peers: dict[int, socket.socket] = {}
         self.descriptors: dict[int, int] = {}  # received in the last exchange, by rank
         self._listener: socket.socket | None = None
-        self._unproven: deque[socket.socket] = deque()
-        self._secret = secrets.token_hex(32)
+        self._expected: dict[bytes, int] = {}
+        _meshes.add(self)
 
     def listen(self) -> dict[str, str]:
         """Returns the invitation that goes through the store. The name is abstract, so it leaves no file."""
-        name = f"\0symmcomm-{secrets.token_hex(16)}"
+        name, secret = f"\0symmcomm-{secrets.token_hex(16)}", secrets.token_hex(32)
+        self._expected = {_proof(secret, rank): rank for rank in range(self.rank + 1, self.world)}
         self._listener = _new_socket()
         self._listener.bind(name)
         self._listener.listen(socket.SOMAXCONN)
-        return {"name": name, "secret": self._secret}
+        return {"name": name, "secret": secret}
 
     def connect(self, invitations: Sequence[dict[str, str]]) -> None:
         for rank, invitation in enumerate(invitations[: self.rank]):
-            peer = self.peers[rank] = _new_socket()
-            deadline = time.monotonic() + _CONNECT_S
-            while (
-                code := peer.connect_ex(invitation["name"])
-            ) == errno.EAGAIN and time.monotonic() < deadline:
-                self.admit()
-                time.sleep(0.001)
-            if code:
-                raise OSError(
-                    f"rank {rank}'s socket is unreachable (another host, or another network namespace?)"
-                )
-            if not _same_user(peer):
-                raise OSError(f"rank {rank} runs as another user")
-            peer.send(f"{invitation['secret']} {self.rank}".encode())
+            with contextlib.ExitStack() as undo:
+                peer = undo.enter_context(_new_socket())
+                peer.bind(_proof(invitation["secret"], self.rank))
+                name, deadline = invitation["name"], time.monotonic() + _CONNECT_S
+                while (code := peer.connect_ex(name)) == errno.EAGAIN and time.monotonic() < deadline:
+                    self.admit()
+                    time.sleep(0.001)
+                if code:
+                    raise OSError(f"rank {rank}'s {UNREACHABLE}")
+                if not _same_user(peer):
+                    raise OSError(f"rank {rank} runs as another user")
+                self.peers[rank] = peer
+                undo.pop_all()
 
     def admit(self) -> None:
         """Takes in the connections that are waiting, and keeps those that show the secret."""
-        for _ in range(len(self._unproven)):
-            self._examine(self._unproven.popleft())
-        for _ in range(socket.SOMAXCONN if self._listener else 0):
+        for _ in range(socket.SOMAXCONN + 1):  # a whole backlog, but not an endless flood
+            if not self._listener:
+                return
             try:
-                connection, _address = self._listener.accept()  # type: ignore[union-attr]
+                connection, name = self._listener.accept()
             except OSError:
                 return
-            connection.setblocking(False)
-            self._examine(connection)
+            if name in self._expected and _same_user(connection):
+                connection.setblocking(False)
+                self.peers[self._expected.pop(name)] = connection
+            else:
+                connection.close()
 
-    def _examine(self, connection: socket.socket) -> None:
-        try:
-            secret, _, rank = connection.recv(256).partition(b" ")
-            if _same_user(connection) and hmac.compare_digest(secret, self._secret.encode()):
-                self.peers[int(rank)] = connection
-                return
-        except BlockingIOError:
-            self._unproven.append(connection)
-            if len(self._unproven) <= _UNPROVEN_LIMIT:
-                return
-            connection = self._unproven.popleft()
-        except (OSError, ValueError):
-            pass
-        connection.close()
+    def attend(self) -> list[int]:
+        """What a rank does while it waits for the store. Returns the peers that have hung up."""
+        self.admit()
+        poller, ranks = select.poll(), {peer.fileno(): rank for rank, peer in self.peers.items()}
+        for number in ranks:
+            poller.register(number, select.POLLRDHUP)
+        return sorted(ranks[number] for number, _ in poller.poll(0))
 
     def finish_admitting(self) -> None:
         """Called once every rank has connected."""
         self.admit()
         self._stop_listening()
-        if unheard := [rank for rank in range(self.rank + 1, self.world) if rank not in self.peers]:
-            raise OSError(f"no connection came from ranks {unheard}")
+        if self._expected:
+            raise OSError(f"no connection came from {name_ranks(self._expected.values())}")
 
     def _stop_listening(self) -> None:
-        for connection in (self._listener, *self._unproven):
-            if connection:
-                connection.close()
+        if self._listener:
+            self._listener.close()
         self._listener = None
-        self._unproven.clear()
 
     def exchange(
         self, step: str, ballot: Ballot, timeout: float, descriptor: int | None = None
     ) -> list[Ballot]:
-        """Sends `ballot`, and `descriptor` if there is one, to every peer, and returns every rank's ballot."""
+        """Sends `ballot`, and any `descriptor`, to every peer, and returns every rank's ballot."""
         self._close_descriptors()
         ballots = {self.rank: json.loads(message := json.dumps(ballot))}
         if descriptor is not None:
@@ -139,7 +142,8 @@ class Mesh:
         return True
 
     def _receive(self, step: str, rank: int) -> Ballot:
-        message, rights = b"", []
+        message = b""
+        rights: list[tuple[int, int, bytes]] = []
         for _ in range(2):  # a peer that closed with our message unread gives a reset ahead of its last words
             with contextlib.suppress(ConnectionResetError):
                 message, rights, _, _ = self.peers[rank].recvmsg(
@@ -170,3 +174,15 @@ class Mesh:
         self._close_descriptors()
         for peer in self.peers.values():
             peer.close()
+
+
+_meshes: "weakref.WeakSet[Mesh]" = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """Another thread may fork during set-up, and a child that kept the sockets would hide a death."""
+    for mesh in list(_meshes):
+        mesh.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

@@ -1,0 +1,124 @@
+"""`symmcomm.nn` against the unsharded layers."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from symmcomm.nn import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from tests.tensor_parallel import block
+from tests.tensor_parallel.helpers import capture, expect_calls
+
+
+def eager_block(rank):
+    whole, sharded = block.models(rank.device)
+    tokens = block.tokens(2, 7)
+    with expect_calls(rank, kernels=4 + 6):  # backward, one for each column-parallel layer
+        result = block.step(sharded, tokens.to(rank.device))
+    block.assert_matches(rank, result, whole, tokens)
+    with torch.inference_mode(), expect_calls(rank, kernels=4):
+        torch.testing.assert_close(sharded(tokens.to(rank.device)).cpu(), whole(tokens))
+
+
+@pytest.mark.parametrize(
+    ("kind", "world"), [("cpu", 2), ("cpu", 3), pytest.param("cuda", 3, marks=pytest.mark.gpu)]
+)
+def test_a_block_matches_forward_and_backward(backend, kind, world):
+    backend(kind, world).run(eager_block)
+
+
+def block_in_a_graph(rank):
+    with rank.communicator() as comm:
+        whole, sharded = block.models(rank.device, group=comm)
+        tokens = block.tokens(2, 7).to(rank.device)
+        graph, result = capture(lambda: block.step(sharded, tokens))
+        for seed in (1, 2):
+            tokens.copy_(block.tokens(2, 7, seed))
+            graph.replay()
+            block.assert_matches(rank, result, whole, tokens.cpu())
+
+
+@pytest.mark.gpu
+def test_a_block_replays_in_a_graph(backend):
+    backend("cuda", 3).run(block_in_a_graph)
+
+
+def pairs():
+    """Each layer in the form that takes and returns whole tensors."""
+    return [
+        (ColumnParallelLinear, nn.Linear, {"gather_output": True}, torch.linspace(-1, 1, 12).view(2, 6)),
+        (RowParallelLinear, nn.Linear, {"split_input": True}, torch.linspace(-1, 1, 6)),
+        (VocabParallelEmbedding, nn.Embedding, {}, torch.tensor([5, 0, 3])),
+    ]
+
+
+def ways_to_build(rank):
+    for ours, theirs, options, sample in pairs():
+        torch.manual_seed(1)
+        whole = theirs(6, 9)
+        loaded, reloaded, reset = (ours(6, 9, **options) for _ in range(3))
+        loaded.load_state_dict(whole.state_dict())
+        reloaded.load_state_dict(loaded.state_dict())
+        torch.manual_seed(1)
+        drawn = ours(6, 9, **options)
+        torch.manual_seed(1)
+        reset.reset_parameters()
+        named = ours.from_state_dict(whole.state_dict(prefix="layer."), "layer.", **options)
+        for layer in (loaded, reloaded, drawn, reset, named, copy.deepcopy(named)):
+            assert layer.weight.untyped_storage().nbytes() * rank.world == whole.weight.nbytes
+            torch.testing.assert_close(layer(sample), whole(sample))
+
+        frozen = ours.from_module(whole.requires_grad_(False).eval(), dtype=torch.bfloat16)
+        assert (frozen.weight.dtype, frozen.weight.requires_grad, frozen.training) == (
+            torch.bfloat16,
+            False,
+            False,
+        )
+
+
+def test_every_way_to_build_a_layer_gives_the_same_one(backend):
+    backend("cpu", 3).run(ways_to_build)
+
+
+def second_derivatives(rank):
+    torch.manual_seed(2)
+    whole = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh())
+    sharded = copy.deepcopy(whole)
+    sharded[0] = ColumnParallelLinear.from_module(whole[0], gather_output=True)
+    sharded[2] = RowParallelLinear.from_module(whole[2], split_input=True)
+    sample, found = torch.randn(4, 6, requires_grad=True), []
+    for model in (sharded, whole):
+        (first,) = torch.autograd.grad(model(sample).sum(), sample, create_graph=True)
+        found.append((first, *torch.autograd.grad(first.square().sum(), sample)))
+    torch.testing.assert_close(*found)
+    with torch.autocast("cpu"):
+        assert sharded(sample).dtype == whole(sample).dtype == torch.bfloat16
+
+
+def test_second_derivatives_and_autocast(backend):
+    backend("cpu", 3).run(second_derivatives)
+
+
+def refusals(rank):
+    with pytest.raises(ValueError, match="out_features, and 10 does not divide among 3 ranks: pad it to 12"):
+        ColumnParallelLinear(6, 10)
+    with pytest.raises(ValueError, match="in_features, and 10 does not divide"):
+        RowParallelLinear.from_module(nn.Linear(10, 6))
+    with pytest.raises(ValueError, match="num_embeddings, and 10 does not divide"):
+        VocabParallelEmbedding.from_state_dict({"weight": torch.ones(10, 6)})
+    with pytest.raises(TypeError, match=r"torch\.nn\.Linear, not Embedding"):
+        RowParallelLinear.from_module(nn.Embedding(6, 6))
+    with pytest.raises(ValueError, match="max_norm"):
+        VocabParallelEmbedding.from_module(nn.Embedding(6, 6, max_norm=1.0))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        ColumnParallelLinear(6, 9).load_state_dict(nn.Linear(6, 12).state_dict())
+    with pytest.raises(ValueError, match="needs 2 of the layer's 6 features, not 6"):
+        RowParallelLinear(6, 6)(torch.ones(6))
+    for index in (-1, 6):
+        with pytest.raises(IndexError):
+            VocabParallelEmbedding(6, 4)(torch.tensor([1, index]))
+
+
+def test_what_cannot_be_sharded_is_refused_on_every_rank(backend):
+    backend("cpu", 3).run(refusals)
