@@ -16,6 +16,20 @@ test: $(VENV)/.built $(VENV)/.tools
 gpu-check:
 	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.built)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check $(ARGS)
 
+.PHONY: test-servers
+test-servers: .venv-vllm/.server .venv-sglang/.server
+	.venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/servers/test_vllm.py $(ARGS)
+	.venv-sglang/bin/python -m pytest --disable-plugin-autoload tests/servers/test_sglang.py $(ARGS)
+
+# A server's environment sees the main one behind its own packages, which saves it a copy of torch.
+SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-%/.server: tests/servers/requirements/%.txt tests/servers/requirements/torch.txt | $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m venv --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" > "$$($(@D)/bin/python $(SITE))/base.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(word 2,$^)
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@
+
 lint: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

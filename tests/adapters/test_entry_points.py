@@ -7,7 +7,7 @@ from importlib import metadata
 import pytest
 
 from symmcomm._integrations.servers import vllm_plugin
-from symmcomm._integrations.servers.host import changed_hook
+from symmcomm._integrations.servers.host import changed_hook, unknown_gpus
 
 GROUPS = {"vllm": "vllm.platform_plugins", "sglang": "sglang.srt.plugins"}
 
@@ -51,6 +51,13 @@ def test_an_unknown_version_or_a_missing_hook_is_one_line(
     [line] = caplog.records
     assert (line.name, line.levelname) == (f"{package}.symmcomm", "WARNING")
     assert line.message.startswith("symmcomm is inactive: ") and reason in line.message
+
+
+def test_only_a_cuda_build_of_torch_will_do(monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert "not built for CUDA" in unknown_gpus()
+    monkeypatch.setattr("torch.version.cuda", "13.0")
+    assert unknown_gpus() is None
 
 
 def test_a_hook_is_checked_by_its_parameters():

@@ -1,4 +1,4 @@
-"""What a plugin needs to know about the server that loads it. It imports neither torch nor the server."""
+"""What a plugin needs to know about the server that loads it. Importing it costs next to nothing."""
 
 import inspect
 import logging
@@ -39,6 +39,12 @@ class Host:
 
 VLLM = Host("vllm", "0.35")
 SGLANG = Host("sglang", "1.0")
+
+
+def unknown_gpus() -> str | None:
+    import torch  # the server has imported it already
+
+    return None if torch.version.cuda else "it needs NVIDIA GPUs, and this PyTorch is not built for CUDA"
 
 
 def changed_hook(hooks: Mapping[str, Sequence[str]]) -> str | None:

@@ -1,6 +1,6 @@
 """SGLang's entry point. SGLang imports it in every process, wanted or not, so it imports next to nothing."""
 
-from .host import SGLANG, changed_hook
+from .host import SGLANG, changed_hook, unknown_gpus
 
 _REGISTER = "sglang.srt.plugins.hook_registry.HookRegistry.register"
 _DISPATCH = "sglang.srt.distributed.device_communicators.custom_all_reduce.dispatch_custom_allreduce"
@@ -23,7 +23,7 @@ def register() -> None:
     """Registers every hook or none: the kernels must not run without the check before each output."""
     if not SGLANG.opted_in:
         return
-    if reason := SGLANG.unknown_version() or changed_hook(_HOOKS):
+    if reason := SGLANG.unknown_version() or changed_hook(_HOOKS) or unknown_gpus():
         SGLANG.say_inactive(reason)
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType

@@ -2,7 +2,7 @@
 
 import functools
 
-from .host import VLLM, changed_hook
+from .host import VLLM, changed_hook, unknown_gpus
 
 _PLATFORM = "vllm.platforms.cuda:CudaPlatform"
 # Most of vLLM cannot be imported until the platform is chosen, so the platform checks the other hooks.
@@ -18,7 +18,7 @@ def platform() -> str | None:
     """The name of our platform class, or None to leave the choice to vLLM."""
     if not VLLM.opted_in:
         return None
-    if reason := VLLM.unknown_version() or changed_hook(_HOOKS):
+    if reason := VLLM.unknown_version() or changed_hook(_HOOKS) or unknown_gpus():
         VLLM.say_inactive(reason)
         return None
     return f"{__package__}.vllm_platform.SymmcommPlatform"

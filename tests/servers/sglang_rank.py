@@ -1,0 +1,33 @@
+"""Starts SGLang's distributed state on a rank. The plugin is reached only through its entry point."""
+
+from tests.servers import contract
+
+
+def start(rank, custom_all_reduce=True, **arguments):
+    """Also restarts: it first destroys the groups of an earlier start."""
+    lines = contract.record_lines("sglang")
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    from sglang.srt import distributed
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    if "server" in rank.kept:
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+    placement = SpawnRanks(world_rank=rank.rank, gpu_id=rank.rank)
+    publish(
+        ServerArgs(model_path="dummy", tp_size=rank.world, **arguments), role="scheduler", ranks=placement
+    )
+    distributed.set_custom_all_reduce(custom_all_reduce)
+    rank.kept["starts"] = rank.kept.get("starts", 0) + 1
+    address = f"file://{rank.folder}/sglang-store-{rank.kept['starts']}"
+    distributed.init_distributed_environment(rank.world, rank.rank, address, rank.rank, "gloo")
+    distributed.initialize_model_parallel()
+    rank.kept["server"] = contract.Server(
+        distributed.tensor_model_parallel_all_reduce,
+        distributed.graph_capture,
+        getattr(distributed.parallel_state.get_tp_group().ca_comm, "adapter", None),
+        lines,
+    )

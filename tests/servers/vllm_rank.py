@@ -1,0 +1,69 @@
+"""Starts vLLM's distributed state and worker on a rank. The plugin is reached through its entry point."""
+
+import json
+from pathlib import Path
+
+from tests.servers import contract
+
+HIDDEN = 256
+_MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": HIDDEN,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 1,
+    "vocab_size": 128,
+    "max_position_embeddings": 128,
+    "dtype": "bfloat16",
+}
+
+
+def configure(rank, **arguments):
+    """The configuration that vLLM makes from a command line."""
+    from vllm.engine.arg_utils import EngineArgs
+
+    model = Path(rank.folder, f"model-{rank.rank}")
+    model.mkdir(exist_ok=True)
+    (model / "config.json").write_text(json.dumps(_MODEL))
+    defaults = {
+        "tensor_parallel_size": rank.world,
+        "distributed_executor_backend": "mp",
+        "max_num_batched_tokens": 128,
+        # The default where FlashInfer is installed.
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": True}},
+    }
+    return EngineArgs(str(model), skip_tokenizer_init=True, **defaults | arguments).create_engine_config()
+
+
+def start(rank, **arguments):
+    """Also restarts: it first destroys the groups of an earlier start."""
+    lines = contract.record_lines("vllm")
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    config = rank.kept["config"] = configure(rank, **arguments)
+    distributed.set_custom_all_reduce(False)
+    with set_current_vllm_config(config):
+        if "server" in rank.kept:
+            distributed.destroy_model_parallel()
+        else:
+            address = f"file://{rank.folder}/vllm-store"
+            distributed.init_distributed_environment(rank.world, rank.rank, address, rank.rank, "gloo")
+        distributed.initialize_model_parallel(rank.world)
+    rank.kept["server"] = contract.Server(
+        distributed.tensor_model_parallel_all_reduce,
+        lambda: distributed.graph_capture(rank.device),
+        getattr(distributed.get_tp_group().device_communicator, "adapter", None),
+        lines,
+    )
+
+
+def worker(rank):
+    """The worker that vLLM builds for this configuration, without a model."""
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    wrapper = WorkerWrapperBase(rpc_rank=0)
+    arguments = {"local_rank": rank.rank, "rank": rank.rank, "distributed_init_method": ""}
+    wrapper.init_worker([{"vllm_config": rank.kept["config"], **arguments}])
+    return wrapper.worker
