@@ -11,6 +11,7 @@ from ._communicator import Communicator
 from ._options import check_device, resolve_group
 
 communicators: dict[tuple[Any, torch.device], Communicator] = {}
+latest: dict[Any, Communicator] = {}  # by group: the one that `symmcomm.all_reduce` tries first
 _lock = threading.Lock()
 
 
@@ -34,6 +35,7 @@ def get_communicator(
     key = resolve_group(group), check_device(device)
     if key not in communicators:
         with _lock:
+            latest.clear()
             for destroyed in [other for other in communicators if other[0] not in _world.pg_map]:
                 communicators.pop(destroyed).close()
         check_not_capturing(key[1])

@@ -6,7 +6,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.distributed_c10d import _world
 
 from ._communicator import Op
-from ._shared import communicators, get_communicator
+from ._shared import communicators, get_communicator, latest
 from ._tensors import has_plain_memory, op_name
 
 __all__ = ["all_reduce"]
@@ -30,7 +30,19 @@ def all_reduce(
             return traced.eagerly(all_reduce, tensor, op, group, async_op)
         traced.all_reduce(group, tensor, op)
         return None
-    communicator = communicators.get((_world.default_pg if group is None else group, tensor.device))
+    key = _world.default_pg if group is None else group
+    if not async_op and (communicator := latest.get(key)):
+        # The C path checks the tensor's type and device itself, in a fraction of the time that Python takes.
+        try:
+            status = communicator._repeat(tensor, op, None, "auto")
+        except BaseException:
+            communicator._pipeline.interrupted()
+            raise
+        if status == 0:
+            return None
+        if status:
+            communicator._pipeline.fail(status, tensor)
+    communicator = communicators.get((key, tensor.device))
     if communicator is None or type(tensor) is not torch.Tensor or tensor.is_sparse:
         name = op_name(op, tensor.dtype)
         ours = tensor.device.type in ("cpu", "cuda") and has_plain_memory(tensor)
@@ -38,6 +50,7 @@ def all_reduce(
             reduce_op = getattr(dist.ReduceOp, name.upper()) if isinstance(op, str) else op
             return dist.all_reduce(tensor, reduce_op, group, async_op)
         communicator = get_communicator(group, tensor.device)
+    latest[key] = communicator
     if async_op:
         return communicator.all_reduce(tensor, op, async_op=True)
     communicator.all_reduce(tensor, op)
