@@ -4,6 +4,7 @@
 
 KERNEL(handshake) {
     Call call(args);
+    call.announce();
     call.agree();
     call.leave();
 }

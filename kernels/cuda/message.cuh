@@ -72,10 +72,11 @@ DEVICE void store_tensor(const Arguments &args, u64 tensor, u32 offset, Vector v
     }
 }
 
-// All ones is NaN in every floating-point type. One block does all of it.
+// All ones is NaN in every floating-point type. One block does all of it, or a few at once if calls overlap.
 DEVICE void fill_with_nan(u64 address, u64 bytes) {
 #pragma unroll 1
-    for (u64 offset = 2 * threadIdx.x; offset < bytes; offset += 2 * SC_THREADS) store_half_word(address + offset, 0xFFFF);
+    for (u64 offset = 2 * threadIdx.x; offset < bytes; offset += 2 * SC_THREADS)
+        store_half_word_relaxed_gpu(address + offset, 0xFFFF);
 }
 
 DEVICE void fill_result_with_nan(const Arguments &args) {

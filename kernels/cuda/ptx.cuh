@@ -52,7 +52,7 @@ WORD_STORE(add_relaxed_gpu, "red.relaxed.gpu.global.add.u64")
 WORD_STORE(add_release_gpu, "red.release.gpu.global.add.u64")
 WORD_UPDATE(fetch_add_relaxed_gpu, "atom.relaxed.gpu.global.add.u64")
 WORD_UPDATE(fetch_or_relaxed_gpu, "atom.relaxed.gpu.global.or.b64")
-WORD_UPDATE(fetch_max_relaxed_gpu, "atom.relaxed.gpu.global.max.u64")
+WORD_UPDATE(exchange_relaxed_gpu, "atom.relaxed.gpu.global.exch.b64")
 
 DEVICE void store_pair_relaxed_sys(u64 address, u64 first, u64 second) {
     asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(first), "l"(second)
@@ -88,6 +88,10 @@ DEVICE u32 load_half_word(u64 address) {
 
 DEVICE void store_half_word(u64 address, u32 value) {
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "h"(u16(value)) : "memory");
+}
+
+DEVICE void store_half_word_relaxed_gpu(u64 address, u32 value) {
+    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(u16(value)) : "memory");
 }
 
 DEVICE float widen_fp16(u32 bits) {

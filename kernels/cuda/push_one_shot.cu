@@ -7,6 +7,7 @@
 
 KERNEL(push_one_shot) {
     Call call(args);
+    call.announce();
     const u32 bytes = ARG(BYTES), slot = round_up(bytes, SC_SHARD_ALIGNMENT);
 
     if (call.ok()) FOR_OWN_OFFSETS(offset, bytes) {

@@ -8,6 +8,7 @@
 
 KERNEL(push_two_shot) {
     Call call(args);
+    call.announce();
     const u32 bytes = ARG(BYTES), shard = shard_bytes(bytes);
 
     if (call.ok()) FOR_OWN_OFFSETS(inside, shard) {

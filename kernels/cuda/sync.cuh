@@ -36,32 +36,39 @@ struct Call {
     const Arguments &args;
     const u32 rank;
     u64 number;
+    bool first;       // this block was the first of its grid to arrive
     u32 fault = 0;    // once set, this thread sends, waits for and reads nothing more
     u32 missing = 0;  // the peers it was waiting for then, one bit each
 
-    // Takes the call's number and sends the signature.
+    // Takes the call's number.
     DEVICE explicit Call(const Arguments &args) : args(args), rank(ARG(RANK)) {
         __shared__ u64 shared_ticket;
         wait_for_previous_kernel();
         if (threadIdx.x == 0) {
             // The grid's arrivals add up to one call, so the number advances only when the last block has read it.
-            u32 arrivals = blockIdx.x ? 1 : SC_MAX_BLOCKS + 1 - gridDim.x;
+            u32 arrivals = blockIdx.x + 1 < gridDim.x ? 1 : SC_MAX_BLOCKS + 1 - gridDim.x;
             shared_ticket = fetch_add_relaxed_gpu(ticket(), (arrivals << SC_TICKET_ARRIVAL_SHIFT) + 1);
         }
         __syncthreads();
         u64 taken = shared_ticket;
         number = (taken >> SC_TICKET_CALL_SHIFT) + 1;
         u32 arrived = (u32(taken) >> SC_TICKET_ARRIVAL_SHIFT) % SC_MAX_BLOCKS;
-        if (arrived ? blockIdx.x == 0 && arrived >= gridDim.x : (taken & SC_TICKET_RUNNING) != 0)
-            fault = SC_FAULT_OVERLAP;
+        first = arrived == 0;
+        // If more blocks are running than this grid has had arrive, some belong to another call.
+        int siblings = arrived < gridDim.x ? arrived : arrived + gridDim.x - SC_MAX_BLOCKS;
+        if (int(taken & SC_TICKET_RUNNING) > siblings) fault = SC_FAULT_OVERLAP;
         if (taken & SC_TICKET_SEALED) fault = SC_FAULT_SEALED;
-        if (blockIdx.x == 0 && ok()) {
-            if (pairs_with_peer()) store_relaxed_sys(signature_slot(threadIdx.x, rank), signature());
-            if (threadIdx.x == rank) store_pair_relaxed_sys(record() + SC_RECORD_CALL, number, signature());
-        }
     }
 
     DEVICE bool ok() const { return fault == 0; }
+
+    // Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
+    // It falls to the first block, since a later one may find the ticket sealed by a sibling that failed.
+    DEVICE void announce() const {
+        if (!first || !ok()) return;
+        if (threadIdx.x == rank) store_pair_relaxed_sys(record() + SC_RECORD_CALL, number, signature());
+        if (pairs_with_peer()) store_relaxed_sys(signature_slot(threadIdx.x, rank), signature());
+    }
 
     // The `step`-th peer after this rank. Ranks that write in this order use different links at any moment.
     DEVICE u32 peer_after(u32 step) const { return rank + step - (rank + step >= SC_WORLD ? SC_WORLD : 0); }
@@ -79,6 +86,7 @@ struct Call {
     // What this block wrote before a barrier is visible after it to the same block of every rank.
     DEVICE void entry_barrier() {
         signal(SC_ENTRY_FLAGS);
+        announce();         // only now, or the signal's release would wait for these stores to be acknowledged
         check_signature();  // first, because a peer with another grid may never signal this block
         await(SC_ENTRY_FLAGS);
     }
@@ -204,9 +212,11 @@ struct Call {
         bool fills = false;
         if (threadIdx.x == 0) {
             fetch_or_relaxed_gpu(ticket(), SC_TICKET_SEALED);
-            u64 filled = fetch_max_relaxed_gpu(ARG(STATE) + SC_STATE_FILLER, number);
+            // The first block to claim this result for this launch fills it, unless an earlier chunk has.
+            u64 claim = (ARG(RESULT) + 1) << SC_TAG_BITS | number % (1 << SC_TAG_BITS);
+            u64 change = exchange_relaxed_gpu(ARG(STATE) + SC_STATE_FILLER, claim) ^ claim;
             add_release_gpu(ticket(), -1ull);
-            fills = filled < number && !(filled && ARG(CONTINUES));
+            fills = change >> (ARG(CONTINUES) ? SC_TAG_BITS : 0);
             if (fills) spin<false>(0, SC_SIBLING_WAIT_NS, [&] { return !(load_acquire_gpu(ticket()) & SC_TICKET_BUSY); });
         }
         if (__syncthreads_or(fills)) fill_result_with_nan(args);

@@ -17,17 +17,17 @@ from .message import Arguments, store_tensor, tiles
 def symmcomm_all_gather(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    number, status = sync.enter(args, WORLD, THREADS, ARCH)
+    ticket, status = sync.enter(args, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)
 
     sync.stage(args, status)
-    status = sync.entry_barrier(args, number, status, WORLD)
+    status = sync.entry_barrier(args, ticket, status, WORLD)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         pieces = sync.read_buffers(args, offset, mask, WORLD)
         for peer in tl.static_range(WORLD):
             store_tensor(args.target + peer * args.stride, size, offset, pieces[peer], mask)
-    status = sync.exit_barrier(args, number, status, WORLD)
-    sync.leave(args, number, status, WORLD)
+    status = sync.exit_barrier(args, ticket, status, WORLD)
+    sync.leave(args, ticket, status, WORLD)

@@ -22,12 +22,13 @@ else:
 
 @triton.jit
 def tiles(THREADS: tl.constexpr) -> tl.tuple:
-    """This block's first offset, its step, and each lane's offset within a tile.
+    """This warp's first offset, its step, and each lane's offset within a warp's tile.
 
     Every phase of a kernel walks with these, so a lane owns the same offsets throughout.
     """
-    TILE: tl.constexpr = THREADS * layout.VECTOR_BYTES
-    return tl.program_id(0) * TILE, tl.num_programs(0) * TILE, tl.arange(0, THREADS) * layout.VECTOR_BYTES
+    first = (tl.program_id(0) * THREADS + ptx.warp() * 32) * layout.VECTOR_BYTES
+    step = tl.num_programs(0) * (THREADS * layout.VECTOR_BYTES)
+    return first, step, tl.arange(0, THREADS) % 32 * layout.VECTOR_BYTES
 
 
 @triton.jit
@@ -60,8 +61,8 @@ def store_tensor(
 
 @triton.jit
 def fill_result_with_nan(args: Arguments, THREADS: tl.constexpr) -> None:
-    """All ones is NaN in every floating-point type. One block does all of it."""
-    count = (args.result_bytes // 2).to(tl.int64)
-    for start in range(0, count, THREADS):
-        index = start + tl.arange(0, THREADS)
-        tl.store(args.result.to(tl.pointer_type(tl.uint16)) + index, 0xFFFF, index < count)
+    """One block does all of it, or a few at once if calls overlap."""
+    size = args.result_bytes.to(tl.int64)
+    for start in range(0, size, 2 * THREADS):
+        offset = start + 2 * tl.arange(0, THREADS)
+        ptx.store_nan_relaxed_gpu(args.result + offset.to(tl.uint64), offset < size)

@@ -1,4 +1,4 @@
-"""The residual add and RMSNorm of one row, shared by the fused and the local kernel so both give the same bits.
+"""The residual add and RMSNorm of one row, shared so that the fused and the local kernel give the same bits.
 
 One block takes a row of `args.stride` bytes in two passes, and each lane reads back only what it wrote.
 """
@@ -21,7 +21,7 @@ def add_residual(
     mask: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Writes the new residual at `offset` of the row that starts at byte `row`. Returns its sum of squares."""
+    """Writes the new residual at `offset` of the row at byte `row`. Returns its sum of squares."""
     size = args.stride.to(tl.int32)
     residual = load_tensor(args.residual + row, size, offset, mask)
     new_residual = pack(add(unpack(summed, DTYPE), unpack(residual, DTYPE)), DTYPE)

@@ -18,7 +18,7 @@ Vector: TypeAlias = tl.tuple
 
 @triton.constexpr_function
 def _spin(status: str, control: str | None, timeout_ns: str, poll: str, missing: str = "") -> str:
-    """Repeats `poll` until it sets `ready`. On a fault, `status` becomes the fault plus what `missing` adds."""
+    """Repeats `poll` until it sets `ready`. A fault goes to `status`, and `missing` adds to it."""
     check_abort = f"""
         ld.relaxed.sys.global.u64 word, [{control}+{layout.CONTROL_ABORT}];
         setp.ne.u64 again, word, 0;
@@ -132,6 +132,16 @@ def _effect(asm: tl.constexpr, constraints: tl.constexpr, operands: tl.tuple) ->
 
 
 @triton.jit
+def warp() -> tl.tensor:
+    """This warp's index, as a scalar, so that a warp with nothing to do can branch around the work.
+
+    No block sync may depend on it. Each use reads it afresh, which keeps the compiler from merging two
+    such branches and with them copies of a block sync that lies between.
+    """
+    return _effect("mov.u32 $0, %tid.x; shr.u32 $0, $0, 5;", "=r", ()).to(tl.int32)
+
+
+@triton.jit
 def await_flag(
     status: tl.tensor, active: tl.tensor, address: tl.tensor, wanted: tl.tensor, peer: tl.tensor,
     control: tl.tensor, timeout_ns: tl.tensor,
@@ -207,7 +217,8 @@ def any_in_block(status: tl.tensor) -> tl.tensor:
     to a scalar, a reduction, takes two more block syncs and a trip through shared memory.
     """
     _effect(
-        ".reg .pred any_stopped; setp.ne.u32 any_stopped, $1, 0; bar.red.or.pred any_stopped, 0, any_stopped;",
+        ".reg .pred any_stopped; setp.ne.u32 any_stopped, $1, 0;"
+        " bar.red.or.pred any_stopped, 0, any_stopped;",
         "=r,r",
         (status,),
     )
@@ -220,6 +231,13 @@ def store_relaxed_sys(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> 
 
 
 @triton.jit
+def store_one_relaxed_sys(address: tl.tensor, wanted: tl.tensor) -> None:
+    """`wanted` is an integer: LLVM packs eight masks into a byte, for which it reserves a stack frame."""
+    asm: tl.constexpr = "{ .reg .pred on; setp.ne.u32 on, $2, 0; @on st.relaxed.sys.global.u64 [$1], 1; }"
+    _effect(asm, "=r,l,r", (address, wanted))
+
+
+@triton.jit
 def store_release_sys(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     _effect("@$3 st.release.sys.global.u64 [$1], $2;", "=r,l,l,b", (address, value, mask))
 
@@ -227,6 +245,12 @@ def store_release_sys(address: tl.tensor, value: tl.tensor, mask: tl.tensor) -> 
 @triton.jit
 def store_pair_relaxed_sys(address: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor) -> None:
     _effect("@$4 st.relaxed.sys.global.v2.u64 [$1], {$2, $3};", "=r,l,l,l,b", (address, first, second, mask))
+
+
+@triton.jit
+def store_nan_relaxed_gpu(address: tl.tensor, mask: tl.tensor) -> None:
+    """A half word of ones, which is part of a NaN in every floating-point type."""
+    _effect("@$2 st.relaxed.gpu.global.u16 [$1], 0xFFFF;", "=r,l,b", (address, mask))
 
 
 @triton.jit

@@ -19,7 +19,8 @@ from .reduce import reduce
 def symmcomm_push_one_shot(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    number, status = sync.enter(args, WORLD, THREADS, ARCH)
+    ticket, status = sync.enter(args, THREADS, ARCH)
+    sync.announce(args, ticket, status, WORLD)
     size = args.bytes.to(tl.int32)
     slot = round_up(size, layout.SHARD_ALIGNMENT)
     first, step, lanes = tiles(THREADS)
@@ -27,12 +28,12 @@ def symmcomm_push_one_shot(
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
-        sync.send(args, number, slot, offset, load_tensor(args.source, size, offset, mask), mask, WORLD)
-    status = sync.agree(args, number, status, WORLD)
+        sync.send(args, ticket, slot, offset, load_tensor(args.source, size, offset, mask), mask, WORLD)
+    status = sync.agree(args, ticket, status, WORLD)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         own = load_tensor(args.source, size, offset, mask)
-        status, inputs = sync.receive(args, number, status, slot, offset, own, mask, WORLD)
+        status, inputs = sync.receive(args, ticket, status, slot, offset, own, mask, WORLD)
         store_tensor(args.target, size, offset, reduce(inputs, args.op, DTYPE), mask & (status == 0))
-    sync.leave(args, number, status, WORLD)
+    sync.leave(args, ticket, status, WORLD)
