@@ -46,5 +46,9 @@ $(VENV)/.tools: setup.cfg | $(VENV)/.built
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
+.PHONY: verify
+verify: $(VENV)/.built
+	SYMMCOMM_CACHE_DIR=$(CURDIR)/build/test-cache $(BIN)/python -m tests.virtual_node.check $(ARGS)
+
 clean:
 	rm -rf build dist symmcomm/*.so $(VENV)/.built

@@ -1,0 +1,1 @@
+"""Tests of check mode itself. `make verify` is what turns it on the kernels."""

@@ -1,0 +1,266 @@
+// What a GPU thread's instructions do: the hooks of hooks.h.
+#include <cstring>
+#include <utility>
+
+#include "machine.h"
+
+const vn_site &site_of(const Thread &thread, int site) {
+    return thread.block->stream->tasks.front().kernel->sites[site];
+}
+
+namespace {
+
+constexpr uint32_t ITERATIONS_PER_TURN = 64;
+constexpr uint32_t MOST_ITERATIONS = 1 << 22;  // a loop that is no spin ends long before
+
+Thread &thread_of(vn_thread *t) { return static_cast<Thread &>(*reinterpret_cast<vc_counted_thread *>(t)); }
+
+Finding stop(const char *kind, const std::string &reason, const Thread &thread, int site) {
+    return {kind, reason + describe(*thread.origin, thread.stamp.thread, site_of(thread, site))};
+}
+
+// True the second time that a thread calls a hook which suspended it.
+bool resumes(Thread &thread) { return std::exchange(thread.state, Thread::RUNNING) == Thread::RESUMED; }
+
+int give_way(Thread &thread) {
+    thread.state = Thread::RESUMED;
+    return 0;
+}
+
+// Weak accesses need no interleaving: whether they race does not depend on which ran first.
+bool preempted(Thread &thread, const vn_site &site) {
+    return site.semantics != VN_ORDER_WEAK && !resumes(thread) && machine->random(8) == 0;
+}
+
+void resume(Thread &thread) {
+    thread.state = Thread::RESUMED;
+    thread.block->ready.push_back(&thread);
+}
+
+// It did something that a spin does not.
+void progress(Thread &thread) {
+    thread.polls.clear();
+    thread.last_polls.clear();
+    thread.attempts.clear();
+}
+
+// Local memory and parameters are the thread's own, and so outside the memory model.
+uint8_t *private_bytes(Thread &thread, int site, uint64_t address) {
+    Block &block = *thread.block;
+    Task &task = block.stream->tasks.front();
+    vn_space space = vn_space_of(address);
+    if (space != VN_SPACE_LOCAL && space != VN_SPACE_PARAM) return nullptr;
+    const vn_site &where = site_of(thread, site);
+    size_t size = space == VN_SPACE_LOCAL ? task.kernel->local_bytes : task.bytes.size();
+    if (vn_offset_of(address) + where.width * where.count > size)
+        throw stop("bad access", "out of bounds", thread, site);
+    return (space == VN_SPACE_LOCAL ? &block.local[thread.stamp.thread * size] : task.bytes.data()) +
+           vn_offset_of(address);
+}
+
+Operation locate(Thread &thread, int site, uint64_t address) {
+    const vn_site &where = site_of(thread, site);
+    uint32_t size = where.width * where.count;
+    if (size > CELL_BYTES) throw stop("unsupported", "an access wider than 16 bytes", thread, site);
+    if (address % size) throw stop("bad access", "misaligned", thread, site);
+    if (vn_space_of(address) == VN_SPACE_SHARED) {
+        Region &shared = *thread.block->shared;
+        if (vn_offset_of(address) + size > shared.end)
+            throw stop("bad access", "outside shared memory", thread, site);
+        return {thread, where, shared, vn_offset_of(address), size};
+    }
+    if (!thread.awaited_grid) throw stop("early access", "the previous kernel may still run", thread, site);
+    return {thread, where, region_at(address, size, thread, where), uint32_t(address), size};
+}
+
+void count_fence(const Thread &thread, const vn_site &site) {
+    machine->counts[thread.origin->gpu].system_fences +=
+        site.scope == VN_SCOPE_SYS && site.semantics > VN_ORDER_RELAXED;
+}
+
+void count_access(const Thread &thread, const Operation &operation) {
+    if (&operation.region == thread.block->shared.get()) return;
+    Counts &counts = machine->counts[thread.origin->gpu];
+    counts.bytes_by_width[operation.size] += operation.size;
+    if (operation.remote()) counts.link_bytes += operation.size;
+    count_fence(thread, operation.site);
+}
+
+// How often a thread polls is up to the schedule, so the counts take each wait as over at the first try.
+bool repeats_attempt(Thread &thread, uint64_t address) {
+    for (const auto &attempt : thread.attempts)
+        if (attempt.address == address) return thread.instructions = attempt.instructions, true;
+    thread.attempts.push_back({address, thread.instructions});
+    return false;
+}
+
+void open_barrier(Block &block) {
+    Clock &clock = machine->clocks.emplace_back();
+    const Clock *last = nullptr;
+    uint16_t ready = 0, acknowledged = 0;
+    for (Thread &thread : block.threads) {
+        if (thread.clock != last) clock.join(*(last = thread.clock));
+        ready = std::max(ready, thread.ready);
+        acknowledged = std::max(acknowledged, thread.acknowledged);
+    }
+    uint32_t epoch = ++machine->epochs[block.slot];
+    clock.add_block(block.slot, epoch);
+    for (Thread &thread : block.threads) {
+        thread.clock = &clock;
+        thread.stamp.epoch = epoch;
+        thread.issued = thread.ready = ready;
+        thread.acknowledged = acknowledged;
+        thread.thread.data.u32[0] = block.votes;
+        thread.thread.data.u32[1] = block.threads.size() - block.votes;
+        resume(thread);
+    }
+    block.at_barrier.clear();
+    block.votes = 0;
+}
+
+void exchange_in_warp(Block &block, uint32_t number, uint32_t mask, bool orders_memory) {
+    Warp &warp = block.warps[number];
+    Clock *clock = orders_memory ? &machine->clocks.emplace_back() : nullptr;
+    warp.arrived &= ~mask;
+    for (uint32_t rest = mask; rest; rest &= rest - 1) {
+        Thread &lane = block.threads[32 * number + __builtin_ctz(rest)];
+        warp.values[__builtin_ctz(rest)] = lane.warp_value;
+        lane.thread.lanes = warp.values;
+        lane.thread.lane_mask = mask;
+        if (clock) {
+            clock->join(*std::exchange(lane.clock, clock));
+            clock->add(lane.stamp);
+            lane.stamp.step++;
+        }
+        resume(lane);
+    }
+}
+
+}  // namespace
+
+// Stricter than the hardware, which counts a warp that has exited as arrived.
+void check_barrier_is_whole(const Block &block) {
+    if (block.at_barrier.empty() || block.alive == block.threads.size()) return;
+    const Thread &waiting = *block.at_barrier.front();
+    throw stop("divergent barrier", "a thread of the block exits without reaching it", waiting, waiting.site);
+}
+
+int vc_load(vn_thread *t, int site, uint64_t address) {
+    Thread &thread = thread_of(t);
+    const vn_site &where = site_of(thread, site);
+    if (const uint8_t *bytes = private_bytes(thread, site, address))
+        return memcpy(t->data.u8, bytes, where.width * where.count), 1;
+    if (preempted(thread, where)) return give_way(thread);
+    Operation operation = locate(thread, site, address);
+    thread.saw_stale |= load(operation, t->data.u8);
+    if (where.semantics != VN_ORDER_WEAK) {
+        thread.polls.push_back({&operation.cell(), operation.cell().writes});
+        thread.poll_site = site;
+        if (repeats_attempt(thread, address)) return 1;
+    }
+    count_access(thread, operation);
+    return 1;
+}
+
+int vc_store(vn_thread *t, int site, uint64_t address) {
+    Thread &thread = thread_of(t);
+    const vn_site &where = site_of(thread, site);
+    if (uint8_t *bytes = private_bytes(thread, site, address))
+        return memcpy(bytes, t->data.u8, where.width * where.count), 1;
+    if (preempted(thread, where)) return give_way(thread);
+    Operation operation = locate(thread, site, address);
+    store(operation, t->data.u8);
+    count_access(thread, operation);
+    progress(thread);
+    return 1;
+}
+
+int vc_atomic(vn_thread *t, int site, uint64_t address) {
+    Thread &thread = thread_of(t);
+    if (preempted(thread, site_of(thread, site))) return give_way(thread);
+    Operation operation = locate(thread, site, address);
+    if (operation.region.owner == HOST) throw stop("bad access", "an atomic on host memory", thread, site);
+    t->data.u64[0] = update(operation, t->data.u64[0], t->data.u64[1]);
+    count_access(thread, operation);
+    progress(thread);
+    return 1;
+}
+
+int vc_fence(vn_thread *t, int site) {
+    Thread &thread = thread_of(t);
+    if (preempted(thread, site_of(thread, site))) return give_way(thread);
+    fence(thread, site_of(thread, site));
+    count_fence(thread, site_of(thread, site));
+    return 1;
+}
+
+int vc_barrier(vn_thread *t, int site, uint32_t id, uint32_t threads, int vote) {
+    Thread &thread = thread_of(t);
+    if (resumes(thread)) return 1;
+    Block &block = *thread.block;
+    if (id || (threads && threads != block.threads.size()))
+        throw stop("unsupported", "a barrier other than the whole block's", thread, site);
+    if (const Thread *first = block.at_barrier.empty() ? nullptr : block.at_barrier.front();
+        first && first->site != site)
+        throw stop("divergent barrier",
+                   "two threads wait at different barriers" +
+                       describe(*first->origin, first->stamp.thread, site_of(*first, first->site)),
+                   thread, site);
+    progress(thread);
+    thread.site = site;
+    thread.state = Thread::WAITING;
+    block.votes += vote != 0;
+    block.at_barrier.push_back(&thread);
+    check_barrier_is_whole(block);
+    if (block.at_barrier.size() < block.threads.size()) return 0;
+    open_barrier(block);
+    block.ready.erase(std::find(block.ready.begin(), block.ready.end(), &thread));  // the scheduler adds it
+    return 0;
+}
+
+int vc_warp(vn_thread *t, int site, uint32_t mask, uint32_t value) {
+    Thread &thread = thread_of(t);
+    if (resumes(thread)) return 1;
+    Block &block = *thread.block;
+    progress(thread);
+    thread.state = Thread::WAITING;
+    thread.warp_value = value;
+    if (mask & ~(block.warps[t->index / 32].arrived |= 1u << t->index % 32)) return 0;
+    exchange_in_warp(block, t->index / 32, mask, site_of(thread, site).semantics != VN_ORDER_WEAK);
+    block.ready.erase(std::find(block.ready.begin(), block.ready.end(), &thread));  // the scheduler adds it
+    return 0;
+}
+
+int vc_clock(vn_thread *t, int) {
+    thread_of(t).restless = 0;
+    thread_of(t).last_polls.clear();
+    t->data.u64[0] = machine->now;
+    return 1;
+}
+
+int vc_grid_wait(vn_thread *t, int) {
+    thread_of(t).awaited_grid = true;
+    return 1;
+}
+
+// Two iterations that poll the same unchanged memory and do nothing else are a spin. The thread then sleeps
+// until that memory is written or time passes, which is what lets a deadlock be seen.
+int vc_loop(vn_thread *t, int site) {
+    Thread &thread = thread_of(t);
+    if (resumes(thread)) return 1;
+    if (++thread.iterations > MOST_ITERATIONS) throw stop("deadlock", "a loop never ends", thread, site);
+    if (!thread.polls.empty()) {
+        auto unchanged = [](const Poll &poll) { return poll.cell->writes == poll.newest; };
+        bool spins = !thread.saw_stale && site == thread.loop_site && thread.polls == thread.last_polls &&
+                     std::all_of(thread.polls.begin(), thread.polls.end(), unchanged);
+        thread.last_polls.swap(thread.polls);
+        thread.polls.clear();
+        thread.loop_site = site;
+        thread.saw_stale = false;
+        if (spins && !thread.restless) return sleep(thread), 0;
+        if (thread.restless) thread.restless--;
+    }
+    return thread.iterations % ITERATIONS_PER_TURN ? 1 : give_way(thread);
+}
+
+int vc_trap(vn_thread *t, int site) { throw stop("trap", "the kernel executed a trap", thread_of(t), site); }

@@ -1,0 +1,243 @@
+// The state of one checked run: every GPU's memory, streams and threads.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+
+#include "../hooks.h"
+#include "clock.h"
+
+constexpr int HOST = -1;  // in place of a GPU's index
+constexpr uint32_t CELL_BYTES = 16;
+constexpr uint8_t GARBAGE = 0xCB;
+
+// Thrown to end a run.
+struct Finding {
+    std::string kind, text;
+};
+
+// Who does an operation, as far as scopes and reports care.
+struct Origin {
+    int gpu;
+    int block;  // unique in the run
+    std::string name;
+};
+
+// The first operation of a release pattern. A strong write carries a list of those that it completes.
+struct Release {
+    const Clock *clock;
+    const Origin *origin;
+    vn_scope scope;
+    const Release *next;
+};
+
+// Accesses are numbered in the order they ran, which for writes is also the coherence order. 0 is none.
+struct Access {
+    Stamp stamp;
+    uint32_t older;  // the next in its cell's list
+    const vn_site *site;
+    const Origin *origin;
+    uint16_t bytes;  // one bit for each byte of the cell
+};
+
+struct Read : Access {
+    uint32_t observed;  // the morally strong write that it read from
+};
+
+struct Write : Access {
+    uint16_t arrival;  // link crossings behind it
+    uint32_t updated;  // for an atomic, the morally strong write that it read from
+    const Release *releases;
+    uint8_t replaced[CELL_BYTES];
+};
+
+struct Cell {
+    uint32_t writes, reads, sleepers;  // lists, newest first
+    uint16_t written;
+};
+
+struct Region {
+    std::string name;
+    int owner;  // a GPU, or HOST
+    bool exported, mapped;
+    uint64_t begin, end;  // offsets
+    std::vector<uint8_t> data;
+    std::vector<Cell> cells;
+
+    Region(std::string name, int owner, bool exported, uint64_t begin, uint64_t end);
+};
+
+// What the memory model needs to know of a GPU thread, the caller's own kernels, or the host.
+struct Agent {
+    const Origin *origin;
+    Stamp stamp;
+    const Clock *clock;
+    const Release *fences;  // the release fences behind it, which any later strong write completes
+    struct Observation {
+        uint64_t address;
+        const Release *releases;
+    };
+    std::vector<Observation> observations;  // what a later acquire would synchronise with
+    // Link crossings behind its next load, and behind the results of its loads. Loads overlap until a use.
+    uint16_t issued, ready;
+    uint16_t acknowledged;  // and behind the answers to its remote stores, which a system release waits for
+};
+
+struct Block;
+
+struct Poll {
+    Cell *cell;
+    uint32_t newest;  // the cell's newest write at the time
+    bool operator==(const Poll &other) const { return cell == other.cell && newest == other.newest; }
+};
+
+struct Thread : vc_counted_thread, Agent {
+    Block *block;
+    int site;
+    enum : uint8_t { RUNNING, WAITING, RESUMED } state;
+    bool awaited_grid, saw_stale;
+    uint32_t warp_value;
+    uint32_t restless;  // iterations that it may still spin in order to reach the clock
+    uint32_t iterations;
+    int loop_site, poll_site;
+    std::vector<Poll> polls, last_polls;  // of this iteration and the one before
+    struct Attempt {
+        uint64_t address, instructions;
+    };
+    std::vector<Attempt> attempts;  // strong loads since it last made progress
+};
+
+struct Warp {
+    uint32_t arrived, values[32];
+};
+
+struct Stream;
+
+struct Block {
+    Stream *stream;
+    const Origin *origin;
+    uint16_t slot;
+    uint64_t weight;
+    uint32_t alive, votes;
+    std::unique_ptr<Region> shared;
+    std::vector<Thread> threads;
+    std::vector<vn_register> registers;
+    std::vector<uint8_t> local;
+    std::vector<Thread *> ready, at_barrier;
+    std::vector<Warp> warps;
+};
+
+// A kernel launch, or the caller's own kernel reading or writing a tensor.
+struct Task {
+    enum { LAUNCH, READ, WRITE } kind;
+    std::string name;
+    std::vector<uint8_t> bytes;  // the parameters, or what to write
+    const vn_kernel *kernel;
+    uint32_t blocks, threads, shared_bytes;
+    bool dependent;  // a programmatic dependent launch
+    uint64_t address, size;
+    uint8_t *into;
+};
+
+struct Stream {
+    int gpu;
+    uint64_t weight, turns;
+    bool frozen;
+    std::deque<Task> tasks;    // the first is running if there are blocks
+    std::deque<Block> blocks;  // of the running launch
+    uint32_t blocks_alive;
+    std::vector<uint16_t> slots;  // the caller's, then one for each block index
+    Clock clock;                  // what its next task comes after
+};
+
+// Per GPU. machine.py has the same structure.
+struct Counts {
+    uint64_t crossings, link_bytes, system_fences, instructions;
+    uint64_t bytes_by_width[CELL_BYTES + 1];
+};
+
+struct Machine {
+    uint64_t random_state;
+    uint32_t stale_percent;
+    bool boundaries_fence, stores_ordered;  // see Rules in machine.py
+    uint64_t now = 1;
+    uint32_t settled = 0;  // writes up to this one are visible to all
+
+    std::deque<Region> regions;  // the upper half of an address is an index here, plus one
+    std::deque<Stream> streams;
+    std::vector<uint32_t> epochs;  // by slot
+    std::vector<Counts> counts;
+    Agent host{};
+    Finding finding;
+
+    // These only grow, so indices and pointers into them hold for the whole run.
+    std::vector<Read> reads{1};
+    std::vector<Write> writes{1};
+    struct Sleeper {
+        uint32_t ticket, older;
+    };
+    std::vector<Sleeper> sleepers{1};
+    std::vector<Thread *> asleep;  // by ticket; null once woken
+    std::deque<Clock> clocks;
+    std::deque<Release> releases;
+    std::deque<Origin> origins;
+    const Release *sc_fences = nullptr;
+
+    uint64_t random(uint64_t limit) {
+        uint64_t z = random_state += 0x9E3779B97F4A7C15ull;  // SplitMix64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+        z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+        return uint64_t((unsigned __int128)(z ^ z >> 31) * limit >> 64);
+    }
+    uint16_t new_slot() {
+        epochs.push_back(0);
+        return epochs.size() - 1;
+    }
+    const Origin *new_origin(int gpu, std::string name) {
+        return &origins.emplace_back(Origin{gpu, int(origins.size()), std::move(name)});
+    }
+};
+
+// The hooks have no argument for it, so each entry point sets it.
+inline thread_local Machine *machine;
+
+// An access within one cell.
+struct Operation {
+    Agent &agent;
+    const vn_site &site;
+    Region &region;
+    uint64_t offset;
+    uint32_t size;
+
+    Cell &cell() const { return region.cells[offset / CELL_BYTES]; }
+    uint32_t start() const { return offset % CELL_BYTES; }
+    uint16_t bytes() const { return ((1u << size) - 1) << start(); }
+    bool remote() const { return region.owner != HOST && region.owner != agent.origin->gpu; }
+};
+
+// ordering.cpp
+bool includes(vn_scope scope, const Origin &from, const Origin &other);
+const Release *release(Agent &agent, vn_scope scope, const Release *next);
+void acquire(Agent &agent, vn_scope scope, const Release *releases);
+void fence(Agent &agent, const vn_site &site);
+void acquire_at_kernel_end(Stream &stream, const Agent &agent);
+
+// memory.cpp
+std::string describe(const Origin &origin, uint32_t thread, const vn_site &site);
+Region &region_at(uint64_t address, uint64_t size, const Agent &agent, const vn_site &site);
+bool load(const Operation &operation, uint8_t *into);  // true if it missed a newer write
+void store(const Operation &operation, const uint8_t *from);
+uint64_t update(const Operation &operation, uint64_t a, uint64_t b);
+
+// scheduler.cpp
+enum Status { FINISHED, IDLE, PAUSED, FOUND };
+Status run(const Stream *watched, uint64_t turns);
+void sleep(Thread &thread);
+void wake(Cell &cell);
+void wake_all();
+std::string describe_waits();
+
+// hooks.cpp
+const vn_site &site_of(const Thread &thread, int site);
+void check_barrier_is_whole(const Block &block);

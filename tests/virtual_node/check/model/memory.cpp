@@ -1,0 +1,279 @@
+// Loads, stores and atomics: which values a load may return, and which pairs of accesses race.
+#include <cstring>
+#include <utility>
+
+#include "machine.h"
+
+Region::Region(std::string name, int owner, bool exported, uint64_t begin, uint64_t end)
+    : name(std::move(name)),
+      owner(owner),
+      exported(exported),
+      mapped(true),
+      begin(begin),
+      end(end),
+      data((end / CELL_BYTES + 1) * CELL_BYTES, GARBAGE),
+      cells(end / CELL_BYTES + 1) {}
+
+std::string describe(const Origin &origin, uint32_t thread, const vn_site &site) {
+    std::string text = "\n  " + origin.name;
+    if (!site.opcode) return text;
+    text += ", thread " + std::to_string(thread) + ": " + site.opcode + " at ";
+    return text + (*site.source ? site.source : "PTX line " + std::to_string(site.ptx_line));
+}
+
+Region &region_at(uint64_t address, uint64_t size, const Agent &agent, const vn_site &site) {
+    auto refuse = [&](const std::string &reason) {
+        return Finding{"bad access", reason + describe(*agent.origin, agent.stamp.thread, site)};
+    };
+    uint64_t index = (address >> 32) - 1, offset = uint32_t(address);
+    if (index >= machine->regions.size()) throw refuse("no memory at " + std::to_string(address));
+    Region &region = machine->regions[index];
+    if (!region.mapped) throw Finding{"use after close", refuse(region.name + " is unmapped").text};
+    if (offset < region.begin || offset + size > region.end)
+        throw refuse("byte " + std::to_string(int64_t(offset - region.begin)) + " is outside " + region.name);
+    if (!region.exported && region.owner != agent.origin->gpu) throw refuse(region.name + " is private");
+    return region;
+}
+
+namespace {
+
+bool is_strong(const vn_site &site) { return site.semantics != VN_ORDER_WEAK; }
+bool acquires(const vn_site &site) {
+    return site.semantics == VN_ORDER_ACQUIRE || site.semantics == VN_ORDER_ACQ_REL;
+}
+bool releases(const vn_site &site) {
+    return site.semantics == VN_ORDER_RELEASE || site.semantics == VN_ORDER_ACQ_REL;
+}
+
+// A vector is one access per element, and aligned elements of one width overlap completely or not at all.
+bool morally_strong(const Access &earlier, const Operation &now) {
+    return earlier.site->width == now.site.width &&
+           includes(earlier.site->scope, *earlier.origin, *now.agent.origin) &&
+           includes(now.site.scope, *now.agent.origin, *earlier.origin);
+}
+
+bool in_base_order(const Access &earlier, const Agent &agent) {
+    return agent.stamp.same_thread_and_epoch(earlier.stamp) || agent.clock->covers(earlier.stamp);
+}
+
+// Whether a write precedes a read of `source` in observation order.
+bool observes(uint32_t source, uint32_t write) {
+    while (source > write) source = machine->writes[source].updated;
+    return source == write;
+}
+
+// Causality order, for some bytes of a write: base order, or an observation and then base order.
+bool in_causality_order(uint32_t write, uint16_t bytes, const Operation &now) {
+    if (in_base_order(machine->writes[write], now.agent)) return true;
+    if (!is_strong(*machine->writes[write].site)) return false;
+    for (uint32_t index = now.cell().reads; index && bytes; index = machine->reads[index].older) {
+        const Read &read = machine->reads[index];
+        if (read.bytes & bytes && observes(read.observed, write) && in_base_order(read, now.agent))
+            bytes &= ~read.bytes;
+    }
+    return !bytes;
+}
+
+Finding found(const char *kind, const Operation &now, uint16_t bytes, const Access *earlier = nullptr) {
+    uint64_t offset = now.offset - now.start() + __builtin_ctz(bytes) - now.region.begin;
+    std::string text = "byte " + std::to_string(offset) + " of " + now.region.name;
+    if (earlier) text += describe(*earlier->origin, earlier->stamp.thread, *earlier->site);
+    return {kind, text + describe(*now.agent.origin, now.agent.stamp.thread, now.site)};
+}
+
+void check_against_writes(const Operation &now) {
+    for (uint32_t index = now.cell().writes; index; index = machine->writes[index].older) {
+        const Write &write = machine->writes[index];
+        uint16_t common = write.bytes & now.bytes();
+        if (common && !morally_strong(write, now) && !in_causality_order(index, common, now))
+            throw found("race", now, common, &write);
+    }
+}
+
+void check_against_reads(const Operation &now) {
+    for (uint32_t index = now.cell().reads; index; index = machine->reads[index].older) {
+        const Read &read = machine->reads[index];
+        uint16_t common = read.bytes & now.bytes();
+        if (common && !morally_strong(read, now) && !in_base_order(read, now.agent))
+            throw found("race", now, common, &read);
+    }
+}
+
+// The first write from `index` on that touches `bytes`.
+uint32_t write_to(uint16_t bytes, uint32_t index) {
+    while (index && !(machine->writes[index].bytes & bytes)) index = machine->writes[index].older;
+    return index;
+}
+
+// Morally strong stores never race, but unless they are ordered either may be the one that lasts.
+// This scheduler would only ever show the later one, so it reports the pair.
+void check_store_order(const Operation &now, const uint8_t *from) {
+    for (uint32_t at = 0; at < now.size; at += now.site.width) {
+        uint16_t element = ((1u << now.site.width) - 1) << (now.start() + at);
+        uint32_t index = write_to(element, now.cell().writes);
+        if (!index || !memcmp(from + at, &now.region.data[now.offset + at], now.site.width)) continue;
+        if (!in_causality_order(index, element, now))
+            throw found("unordered stores", now, element, &machine->writes[index]);
+    }
+}
+
+// In a reduction, Triton has all lanes of a warp store their common result with one instruction.
+// The memory model calls that a race, and the hardware does it as one store.
+bool repeats_store_of_warp(const Operation &now, const uint8_t *from) {
+    if (now.site.space != VN_SPACE_SHARED) return false;
+    const Write &last = machine->writes[write_to(now.bytes(), now.cell().writes)];
+    return last.site == &now.site && last.bytes == now.bytes() && last.stamp.epoch == now.agent.stamp.epoch &&
+           last.stamp.thread / 32 == now.agent.stamp.thread / 32 &&
+           !memcmp(from, &now.region.data[now.offset], now.size);
+}
+
+void check_written(const Operation &now) {
+    if (uint16_t unwritten = now.bytes() & ~now.cell().written) throw found("unwritten read", now, unwritten);
+}
+
+// An access that precedes a weak write can race with nothing that this write would not race with.
+template <class Entry>
+void forget(std::vector<Entry> &entries, uint32_t *link, uint16_t bytes) {
+    while (*link) {
+        Entry &entry = entries[*link];
+        if (entry.bytes &= ~bytes) link = &entry.older;
+        else *link = entry.older;
+    }
+}
+
+void record_read(const Operation &now, uint16_t bytes, uint32_t observed) {
+    constexpr int RECENT = 8;  // looking this far back keeps a spin from filling the list
+    uint32_t index = is_strong(now.site) ? now.cell().reads : 0;
+    for (int looked = 0; index && looked < RECENT; looked++, index = machine->reads[index].older) {
+        const Read &read = machine->reads[index];
+        if (read.stamp == now.agent.stamp && read.site == &now.site && read.bytes == bytes &&
+            read.observed == observed)
+            return;
+    }
+    machine->reads.push_back(
+        {{now.agent.stamp, now.cell().reads, &now.site, now.agent.origin, bytes}, observed});
+    now.cell().reads = machine->reads.size() - 1;
+}
+
+void wait_for_value(const Operation &now, uint32_t source) {
+    int crossing = now.remote();
+    int at_memory = std::max<int>(now.agent.issued + crossing, machine->writes[source].arrival);
+    now.agent.ready = std::max<int>(now.agent.ready, at_memory + crossing);
+}
+
+// Does what reading `bytes` from the write `source` does to the order. `red` reads nothing in this sense.
+void read_from(const Operation &now, uint16_t bytes, uint32_t source) {
+    Agent &agent = now.agent;
+    const Write &write = machine->writes[source];
+    bool observed = source && morally_strong(write, now);
+    record_read(now, bytes, observed ? source : 0);
+    // No kernel spins on an atomic, so one takes whatever is there and does not wait for its writer.
+    wait_for_value(now, now.site.hook == VN_HOOK_LOAD ? source : 0);
+    uint64_t location =
+        reinterpret_cast<uintptr_t>(&now.region.data[now.offset - now.start() + __builtin_ctz(bytes)]);
+    // One location is kept for each release, which keeps the list short and can only lose an ordering.
+    auto known = [&](const auto &seen) { return seen.releases == write.releases; };
+    if (observed && write.releases) {
+        auto seen = std::find_if(agent.observations.begin(), agent.observations.end(), known);
+        if (seen == agent.observations.end()) agent.observations.push_back({location, write.releases});
+        else seen->address = location;
+    }
+    if (acquires(now.site))
+        for (const auto &seen : agent.observations)
+            if (seen.address == location) acquire(agent, now.site.scope, seen.releases);
+}
+
+const Release *concatenate(const Release *first, const Release *second) {
+    if (!second) return first;
+    for (; first; first = first->next)
+        second = &machine->releases.emplace_back(Release{first->clock, first->origin, first->scope, second});
+    return second;
+}
+
+// The release patterns that a strong write ends.
+const Release *patterns_ended_by(const Operation &now) {
+    Agent &agent = now.agent;
+    const Release *patterns = agent.fences;
+    for (uint32_t index = now.cell().writes; index; index = machine->writes[index].older) {
+        const Write &write = machine->writes[index];
+        if (write.bytes == now.bytes() && write.origin == agent.origin &&
+            write.stamp.thread == agent.stamp.thread && releases(*write.site))
+            patterns = concatenate(write.releases, patterns);
+    }
+    return releases(now.site) ? release(agent, now.site.scope, patterns) : patterns;
+}
+
+void write(const Operation &now, const uint8_t *from, uint32_t updated) {
+    Cell &cell = now.cell();
+    Agent &agent = now.agent;
+    Write entry{{agent.stamp, 0, &now.site, agent.origin, now.bytes()}, 0, updated, nullptr, {}};
+    if (is_strong(now.site)) {
+        entry.releases = concatenate(patterns_ended_by(now), machine->writes[updated].releases);
+    } else {
+        forget(machine->writes, &cell.writes, now.bytes());
+        forget(machine->reads, &cell.reads, now.bytes());
+    }
+    agent.issued = agent.ready;
+    entry.arrival = agent.ready + now.remote();
+    if (now.remote()) agent.acknowledged = entry.arrival + 1;
+    entry.older = cell.writes;
+    memcpy(entry.replaced, &now.region.data[now.offset - now.start()], CELL_BYTES);
+    memcpy(&now.region.data[now.offset], from, now.size);
+    machine->writes.push_back(entry);
+    cell.writes = machine->writes.size() - 1;
+    cell.written |= now.bytes();
+    if (cell.sleepers) wake(cell);
+}
+
+}  // namespace
+
+bool load(const Operation &now, uint8_t *into) {
+    check_against_writes(now);
+    check_written(now);
+    memcpy(into, &now.region.data[now.offset], now.size);
+    if (!is_strong(now.site)) {  // it races with no write, so only the newest can be read
+        record_read(now, now.bytes(), 0);
+        wait_for_value(now, write_to(now.bytes(), now.cell().writes));
+        return false;
+    }
+    // Each element may miss any run of newest writes that do not precede it in causality order.
+    bool stale = false;
+    uint16_t run = 0;
+    uint32_t run_source = 0;
+    for (uint32_t at = 0; at < now.size; at += now.site.width) {
+        uint16_t element = ((1u << now.site.width) - 1) << (now.start() + at);
+        uint32_t source = write_to(element, now.cell().writes);
+        while (source > machine->settled && machine->random(100) < machine->stale_percent &&
+               !in_causality_order(source, element, now)) {
+            const Write &missed = machine->writes[source];
+            memcpy(into + at, missed.replaced + now.start() + at, now.site.width);
+            source = write_to(element, missed.older);
+            stale = true;
+        }
+        if (run && source != run_source) read_from(now, std::exchange(run, 0), run_source);
+        run |= element, run_source = source;
+    }
+    read_from(now, run, run_source);
+    return stale;
+}
+
+void store(const Operation &now, const uint8_t *from) {
+    if (!repeats_store_of_warp(now, from)) check_against_writes(now);
+    check_against_reads(now);
+    if (is_strong(now.site) && machine->stores_ordered) check_store_order(now, from);
+    write(now, from, 0);
+}
+
+uint64_t update(const Operation &now, uint64_t a, uint64_t b) {
+    check_against_writes(now);
+    check_against_reads(now);
+    check_written(now);
+    uint64_t old = 0;
+    memcpy(&old, &now.region.data[now.offset], now.size);
+    uint32_t source = write_to(now.bytes(), now.cell().writes);
+    if (now.site.hook == VN_HOOK_ATOMIC) read_from(now, now.bytes(), source);
+    uint64_t value = vn_combine(now.site.operation, now.site.width, now.site.is_signed, old, a, b);
+    bool observed = source && morally_strong(machine->writes[source], now);
+    write(now, reinterpret_cast<const uint8_t *>(&value), observed ? source : 0);
+    return old;
+}

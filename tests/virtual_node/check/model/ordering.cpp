@@ -1,0 +1,49 @@
+// Release and acquire patterns, and fences: "Memory synchronization" in the PTX ISA.
+#include "machine.h"
+
+// A launch without clusters has one block in each.
+bool includes(vn_scope scope, const Origin &from, const Origin &other) {
+    switch (scope) {
+        case VN_SCOPE_SYS: return true;
+        case VN_SCOPE_GPU: return from.gpu == other.gpu;
+        case VN_SCOPE_NONE: return false;
+        default: return from.block == other.block;
+    }
+}
+
+// Starts a release pattern, which covers all that the agent did or knew so far.
+const Release *release(Agent &agent, vn_scope scope, const Release *next) {
+    Clock &clock = machine->clocks.emplace_back(*agent.clock);
+    clock.add(agent.stamp);
+    agent.stamp.step++;
+    if (scope == VN_SCOPE_SYS) agent.issued = agent.ready = std::max(agent.ready, agent.acknowledged);
+    return &machine->releases.emplace_back(Release{&clock, agent.origin, scope, next});
+}
+
+// Ends an acquire pattern. It synchronises with those releases that are morally strong with it.
+void acquire(Agent &agent, vn_scope scope, const Release *releases) {
+    Clock *joined = nullptr;
+    for (const Release *each = releases; each; each = each->next) {
+        if (!includes(each->scope, *each->origin, *agent.origin)) continue;
+        if (!includes(scope, *agent.origin, *each->origin)) continue;
+        if (!joined) agent.clock = joined = &machine->clocks.emplace_back(*agent.clock);
+        joined->join(*each->clock);
+    }
+    agent.issued = agent.ready;
+}
+
+void fence(Agent &agent, const vn_site &site) {
+    if (site.semantics != VN_ORDER_RELEASE)
+        for (const auto &seen : agent.observations) acquire(agent, site.scope, seen.releases);
+    if (site.semantics == VN_ORDER_SC) {  // the Fence-SC order is the order in which they ran
+        acquire(agent, site.scope, machine->sc_fences);
+        machine->sc_fences = release(agent, site.scope, machine->sc_fences);
+    }
+    if (site.semantics != VN_ORDER_ACQUIRE) agent.fences = release(agent, site.scope, agent.fences);
+}
+
+void acquire_at_kernel_end(Stream &stream, const Agent &agent) {
+    for (const auto &seen : agent.observations)
+        for (const Release *each = seen.releases; each; each = each->next)
+            if (includes(each->scope, *each->origin, *agent.origin)) stream.clock.join(*each->clock);
+}

@@ -1,0 +1,196 @@
+"""A communicator's ranks on a checked machine: their memory, and calls queued as the engine would."""
+
+import random
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from symmcomm._engines.cuda import launches
+from symmcomm._engines.cuda.compiler import Variant
+from symmcomm._engines.cuda.launches import Geometry, Launch
+from symmcomm._health.control import control_bytes
+from symmcomm.kernels import layout
+from tests.reference import assert_same_bits
+
+from . import requests
+from .machine import HOST, Finding, Machine, Program
+from .requests import Request
+
+_SOURCE, _TARGET, _RESULT = map(layout.ARGUMENTS.index, ("source", "target", "result"))
+
+
+@dataclass(frozen=True)
+class Setup:
+    world: int
+    arch: int
+    slot_bytes: int  # of a region, for each rank
+    max_blocks: int
+    timeout_ns: int
+    calls_before: int = 0
+    misaligns: bool = True
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one rank's caller will read after one call."""
+
+    name: str
+    rank: int
+    request: Request
+    result: list[memoryview]
+    input: memoryview | None
+
+    def succeeded(self) -> bool:
+        """True if the result is right, False if it is all NaN. Anything else is a finding."""
+        data, dtype = requests.data(self.request), self.request.dtype
+        if self.input is not None and bytes(self.input) != _bytes(data.inputs[self.rank]):
+            raise Finding("wrong result", f"{self.name} changed its input: {self.request}")
+        found, expected = b"".join(self.result), data.results[self.rank]
+        if found == _bytes(expected):
+            return True
+        if found == b"\xff" * len(found):
+            return False
+        actual = torch.frombuffer(bytearray(found), dtype=dtype)
+        try:
+            if self.request.normalises:  # the order in which squares are added is the kernel's own
+                (normed, actual), (wanted, expected) = actual.chunk(2), expected.chunk(2)
+                limits = torch.finfo(dtype)
+                tolerances = max(2 * limits.eps, 1e-5), limits.tiny
+                close = torch.allclose(normed.float(), wanted.float(), *tolerances, equal_nan=True)
+                assert close, "its normed rows differ"
+            assert_same_bits(actual, expected, "its result")
+        except AssertionError as error:
+            raise Finding("wrong result", f"{self.name}, {self.request}: {error}") from None
+        return True
+
+
+def _bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.view(torch.uint8).numpy().tobytes()
+
+
+class Ranks:
+    def __init__(
+        self, machine: Machine, setup: Setup, rng: random.Random, load: Callable[[Variant], Program]
+    ) -> None:
+        self.machine, self.setup, self._rng, self._load = machine, setup, rng, load
+        self.all = range(setup.world)
+        self.launched: set[Variant] = set()
+        self._calls = [0] * setup.world
+        region = setup.slot_bytes * setup.world
+        size = layout.HEADER_BYTES + layout.REGIONS * region
+        self._workspaces = [
+            machine.allocate(f"rank {rank}'s workspace", rank, size, exported=True) for rank in self.all
+        ]
+        inboxes = layout.MARKER.to_bytes(4, "little") * (
+            (layout.REGIONS - layout.SCATTER_REGION) * region // 4
+        )
+        for workspace in self._workspaces:
+            machine.initialise(workspace, bytes(layout.HEADER_BYTES))
+            machine.initialise(workspace + size - len(inboxes), inboxes)
+        self._control = machine.allocate("the control block", HOST, control_bytes(setup.world), exported=True)
+        machine.initialise(self._control, bytes(control_bytes(setup.world)))
+        self._geometries = [self._geometry(rank, region) for rank in self.all]
+        # In half the runs, one rank is far ahead of the others or far behind them.
+        weights = [1 << 10] * setup.world
+        weights[rng.choice(self.all)] = rng.choice((1, 1 << 10, 1 << 10, 1 << 20))
+        self.streams = [machine.stream(rank, weights[rank]) for rank in self.all]
+
+    def _geometry(self, rank: int, region: int) -> Geometry:
+        state = self.machine.allocate(f"rank {rank}'s state", rank, layout.STATE_BYTES)
+        ticket = self.setup.calls_before << layout.TICKET_CALL_SHIFT + 8 * layout.STATE_TICKET
+        self.machine.initialise(state, ticket.to_bytes(layout.STATE_BYTES, "little"))
+        return Geometry(
+            rank=rank,
+            world=self.setup.world,
+            workspaces=self._workspaces[0],
+            workspace_bytes=self._workspaces[1] - self._workspaces[0],
+            region_bytes=region,
+            state=state,
+            control=self._control,
+            max_blocks=self.setup.max_blocks,
+            timeout_ns=self.setup.timeout_ns,
+        )
+
+    def call(self, request: Request, ranks: Sequence[int] | None = None) -> list[Outcome]:
+        return [self.call_on(rank, self.streams[rank], request) for rank in ranks or self.all]
+
+    def call_on(self, rank: int, stream: int, request: Request) -> Outcome:
+        """The caller writes its input, calls, reads the result, and then overwrites the input."""
+        machine, geometry, data = self.machine, self._geometries[rank], requests.data(request)
+        self._calls[rank] += 1
+        name = f"rank {rank}, call {self._calls[rank]}"
+        caller = f"{name}, the caller"
+
+        def place(label: str, size: int, content: torch.Tensor | None = None) -> int:
+            # Ranks may differ in alignment. That is slow to check, so it is rare in large tensors.
+            misaligned = self.setup.misaligns and self._rng.random() < (0.3 if size < 4096 else 0.03)
+            skew = request.dtype.itemsize if misaligned else 0
+            address = machine.allocate(f"{label} of {name}", rank, size, skew=skew)
+            if content is not None:
+                machine.write(stream, caller, address, _bytes(content))
+            return address
+
+        own, result_bytes = data.inputs[rank], data.results[rank].nbytes
+        if request.kernel.batch:
+            results = [
+                (place("a tensor", part.nbytes, part), part.nbytes) for part in own.split(request.sizes)
+            ]
+            source = target = 0
+            launch = launches.batch(geometry, request.call, request.route, results)
+            assert launch, f"{request} does not fit"
+            plan = [launch]
+        else:
+            source = place("the input", result_bytes if request.in_place else own.nbytes, own)
+            target = source if request.in_place else place("the output", result_bytes)
+            results = [(target, result_bytes)]
+            if data.residual is not None and data.weight is not None:
+                residual = place("the residual", data.residual.nbytes, data.residual)
+                weight = place("the weight", data.weight.nbytes, data.weight)
+                fused = request.kernel.stem != "rmsnorm"
+                plan = [
+                    launches.rmsnorm(geometry, request.call, fused, residual, weight, target, requests.EPS)
+                ]
+            else:
+                plan = launches.collective(geometry, request.call, request.route)
+        for launch in plan:
+            self._launch(stream, name, launch, source, target)
+        result = [machine.read(stream, caller, *piece) for piece in results]
+        kept = None if request.in_place else machine.read(stream, caller, source, own.nbytes)
+        for address, size in results if request.in_place else [(source, own.nbytes)]:
+            machine.write(stream, caller, address, bytes(size))
+        return Outcome(name, rank, request, result, kept)
+
+    def _launch(self, stream: int, name: str, launch: Launch, source: int = 0, target: int = 0) -> None:
+        words, variant = array("Q", launch.words), launch.variant
+        words[_SOURCE] += source
+        words[_TARGET] += target
+        words[_RESULT] += target
+        self.launched.add(variant)
+        grid, dependent = (launch.blocks, variant.threads), self.setup.arch >= 90
+        self.machine.launch(
+            stream, f"{name} ({variant})", self._load(variant), grid, words.tobytes(), dependent
+        )
+
+    def seal(self, rank: int) -> None:
+        """On a stream of its own, as `close()` does."""
+        stream = self.machine.stream(rank, 1 << 20)
+        self._launch(stream, f"rank {rank}, closing", launches.seal(self._geometries[rank]))
+
+    def unmap_shared_memory(self) -> None:
+        for address in (*self._workspaces, self._control):
+            self.machine.unmap(address)
+
+    def raise_abort(self) -> None:
+        self.machine.host_store(self._control + layout.CONTROL_ABORT, 1)
+
+    def recorded(self, rank: int, field: int) -> int:
+        return self.machine.word(self._control + layout.CONTROL_RECORDS + rank * layout.RECORD_BYTES + field)
+
+    def faults(self, rank: int) -> set[int]:
+        faults = range(layout.FAULT_SEALED + 1)
+        return {fault for fault in faults if self.recorded(rank, layout.RECORD_FAULTS + 8 * fault)}
+
+    def missing(self, rank: int) -> set[int]:
+        return {peer for peer in self.all if self.recorded(rank, layout.RECORD_MISSING + 8 * peer)}
