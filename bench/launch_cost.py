@@ -16,7 +16,7 @@ from typing import Any
 from tests import virtual_node
 from tests.virtual_node import faults
 
-CALLS, ROUNDS = 2000, 200
+CALLS, ROUNDS = 200, 1000  # a round is far shorter than a time slice, so the median round is not preempted
 BARE = "cuLaunchKernel through cuda-python"
 LIMITS = {"comm.all_reduce": 2.0, "symmcomm.all_reduce": 2.5}
 

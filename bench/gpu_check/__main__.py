@@ -44,7 +44,7 @@ def steps(found: dict[str, Any]) -> Iterator[Step]:
     def one_gpu(ranks: int) -> Step:
         return Step(f"one_gpu_{ranks}_ranks", own("one_gpu", "{result}", ranks), 60)
 
-    yield Step("doctor", command("doctor", "--json"), 90, result_on_stdout=True)
+    yield Step("doctor", command("doctor", "--json", "--timeout", "60"), 90, result_on_stdout=True)
     yield one_gpu(2)
     yield Step("bench_graph", command("bench", "-n", "20", "-G", "10", *sweep, "--json", "{result}"), 45, few)
     yield Step("bench_eager", command("bench", *sweep, "--json", "{result}"), 45, few)

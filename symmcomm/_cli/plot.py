@@ -1,6 +1,7 @@
 """A benchmark's latency and bandwidth against message size."""
 
 import importlib.util
+import math
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 from .errors import UsageError
 from .results import BACKENDS, Report, Result, bus_factor
 from .sizes import format_size
+
+_LEGEND_COLUMNS = 4
+_MARKERS = "os^"  # there are ten colours, and more series than that with `-d all -o all`
 
 
 def check_plot(path: Path) -> None:
@@ -21,7 +25,7 @@ def _title(report: Report) -> str:
     settings = report.settings
     names = " + ".join(sorted({device["name"] for device in report.hardware["devices"]}))
     mode = "in a CUDA graph" if settings["graph_replays"] else "eager"
-    return f"{settings['collective']}, {settings['ranks']} ranks, {mode}\n{names}"
+    return f"{settings['collective']}, world size {settings['ranks']}, {mode}\n{names}"
 
 
 def _draw(report: Report, latency: Any, bandwidth: Any) -> None:
@@ -34,22 +38,29 @@ def _draw(report: Report, latency: Any, bandwidth: Any) -> None:
     for index, (name, results) in enumerate(series.items()):
         sizes = [result.size for result in results]
         lines: list[tuple[str, list[Any], str, str]] = [
-            ("symmcomm", [result.time_us for result in results], "o-", f"C{index}")
+            ("symmcomm", [result.time_us for result in results], "-", f"C{index}")
         ]
         if baseline:
             color = "dimgray" if len(series) == 1 else f"C{index}"
-            lines.append((BACKENDS[baseline], [result.baseline_time_us for result in results], "s--", color))
+            lines.append((BACKENDS[baseline], [result.baseline_time_us for result in results], "--", color))
         for library, times, style, color in lines:
             rates = [size * factor / time / 1e3 for size, time in zip(sizes, times, strict=True)]
             for axes, values in ((latency, times), (bandwidth, rates)):
-                axes.plot(sizes, values, style, color=color, markersize=4, label=f"{library}, {name}")
+                axes.plot(
+                    sizes,
+                    values,
+                    _MARKERS[index // 10] + style,
+                    color=color,
+                    markersize=4,
+                    label=f"{library}, {name}",
+                )
 
 
 def write_plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    figure = Figure(figsize=(11, 4.6), dpi=120, layout="constrained")
+    figure = Figure(figsize=(11, 4.4), dpi=120, layout="constrained")
     latency, bandwidth = figure.subplots(1, 2)
     _draw(report, latency, bandwidth)
     rate = "Bus bandwidth" if report.settings["ranks"] > 1 else "Bandwidth"
@@ -65,6 +76,7 @@ def write_plot(report: Report, path: Path) -> None:
         axes.tick_params(labelsize=9)
         axes.grid(alpha=0.3)
     handles, labels = latency.get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6) or 1, frameon=False)
+    figure.legend(handles, labels, loc="outside lower center", ncols=_LEGEND_COLUMNS, frameon=False)
+    figure.set_figheight(4.4 + 0.25 * math.ceil(len(labels) / _LEGEND_COLUMNS))
     figure.suptitle(_title(report))
     figure.savefig(path)

@@ -62,7 +62,9 @@ def _launches(communicator: Communicator, workload: Workload) -> list[list[Route
 
 def _fastest(times: Mapping[Route, float], incumbent: Route | None) -> Route:
     best = min(times, key=times.__getitem__)
-    return incumbent if incumbent in times and times[incumbent] <= times[best] * _NOISE else best
+    return (
+        incumbent if incumbent and incumbent in times and times[incumbent] <= times[best] * _NOISE else best
+    )
 
 
 def build_table(timings: Timings, defaults: Table) -> Table:
@@ -105,7 +107,7 @@ def _line(size: str, fastest: str, *times: str) -> str:
 def _time_size(
     team: Team, communicator: Communicator, workload: Workload, schedule: Schedule, falls_back: bool
 ) -> dict[Route, float]:
-    times = {}
+    times: dict[Route, float] = {}
     for routes in [*_launches(communicator, workload), *([[FALLBACK]] if falls_back else [])]:
         if routes[0].falls_back:
             measured = measure(team, workload, workload.on(communicator, "fallback"), schedule, exact=False)
