@@ -47,7 +47,7 @@ class AbortedError(CollectiveError):
 
 
 # Verdicts travel between ranks by class name.
-ERRORS = {kind.__name__: kind for kind in (CollectiveError, *CollectiveError.__subclasses__())}
+ERRORS = {kind.__name__: kind for kind in [CollectiveError, *CollectiveError.__subclasses__()]}
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

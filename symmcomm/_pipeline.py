@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NoReturn, cast
 
@@ -69,6 +69,7 @@ class Pipeline:
         index = -1 if self.device.type == "cpu" else self.device.index
         self.shortcut = _C.Shortcut(index, control.abort_address, control.faults_address)
         self.closed = False
+        self._sent = False  # whether peers may have heard of the job that is running
         self._pending: deque[Job] = deque()
         self._runner, self._notifier = Worker("symmcomm-calls"), Worker("symmcomm-futures")
         _open.add(self)
@@ -81,21 +82,11 @@ class Pipeline:
                 "this communicator is closed, or belongs to the process that this one forked from"
             )
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Threads take turns. The C path holds the same lock."""
-        self.check_open()
-        while not self.shortcut.acquire(0.05):
-            self.check_open()
-        try:
-            self.check_open()
-            yield
-        finally:
-            self.shortcut.release()
-
-    def fail(self, status: int) -> NoReturn:
+    def fail(self, status: int, *results: torch.Tensor) -> NoReturn:
         """Raises the verdict for an engine's non-zero status."""
-        raise (self.monitor.report_device_error(status) if self.gpu else self.monitor.settle()).error()
+        verdict = self.monitor.report_device_error(status) if self.gpu else self.monitor.settle()
+        _spoil(results)  # a launch that failed has written nothing
+        raise verdict.error()
 
     def interrupted(self) -> None:
         """After an exception from inside the engine, peers must not be left waiting."""
@@ -103,41 +94,65 @@ class Pipeline:
 
     def run(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> None:
         assert self.engine
+        self._sent = True
         if status := self.engine.run(prepared, source, target):
             self.fail(status)
 
     def _execute(self, job: Job, run: Callable[[], None]) -> None:
+        self._sent = False
         try:
             self.monitor.check()
             with torch.inference_mode():  # copies may write any tensor, as the kernels do
                 run()
         except CollectiveError:
-            with contextlib.suppress(RuntimeError), torch.inference_mode():  # the device may be broken
-                for tensor in job.results:
-                    if tensor.is_floating_point():
-                        tensor.fill_(math.nan)
+            _spoil(job.results)
             raise
-        except BaseException:
+        except BaseException as error:
+            self._blame_device(error)
+            # After part of a job, a retry would pair its first chunk with a peer's later one. But a
+            # fallback's own error is the backend's business, and a capture has sent nothing.
+            in_step = job.begin and isinstance(error, Exception)
+            if self._sent and not in_step and not self._capturing():
+                self.monitor.abort()
+                _spoil(job.results)
             self.interrupted()
             raise
 
+    def _capturing(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            return self.gpu is not None and self.gpu.streams.capturing()
+        return False
+
+    def _blame_device(self, error: BaseException) -> None:
+        """On a broken device PyTorch's own ops raise too. The caller gets the verdict, like its peers."""
+        if self.gpu and isinstance(error, RuntimeError) and (code := self.gpu.device_error()):
+            raise self.monitor.report_device_error(code).error() from error
+
     def submit(self, job: Job, async_op: bool = False) -> Work | None:
-        with self._turn():
+        """Threads take turns. The C path holds the same lock."""
+        held: deque[bool] = deque([False], maxlen=1)
+        try:
+            while not held[0]:
+                self.check_open()
+                # One bytecode takes the lock and notes it, so that Ctrl-C cannot come in between.
+                held.extend(map(self.shortcut.acquire, [0.05]))
+            self.check_open()
             if async_op and self.device.type == "cpu" and not self.monitor.failure():
                 return self._defer(job)
             self._wait_for_pending(math.inf)
             self.shortcut.paused = self.closed
             self._execute(job, job.run)
             return self._gpu_work(job.results) if async_op else None
+        finally:
+            if held[0]:
+                self.shortcut.release()
 
     def _defer(self, job: Job) -> Work:
         self.shortcut.paused = True  # until a later call has waited for this one
-        while self._pending and self._pending[0].done.is_set():
-            self._pending.popleft()
         run = job.run
         if job.begin:
             storages = job.storages()
-            for earlier in self._pending:
+            for earlier in self._pending.copy():
                 if storages & earlier.storages():
                     earlier.done.wait()
             with torch.inference_mode():
@@ -149,6 +164,7 @@ class Pipeline:
             except Exception as error:
                 job.error = error
             job.done.set()
+            self._pending.popleft()
 
         self._pending.append(job)
         self._runner.submit(complete)
@@ -159,36 +175,39 @@ class Pipeline:
         return not last or last[0].done.wait(None if seconds == math.inf else seconds)
 
     def _gpu_work(self, results: list[torch.Tensor]) -> Work:
-        from ._engines.cuda.completion import completion
+        from ._engines.cuda.completion import Completion
 
-        finish, captured = completion(self.device, self._check_device)
-        return Work(results, finish, None if captured else self._notifier)
-
-    def _check_device(self, code: int) -> None:
-        """Raises the verdict, if there is one or `code` is a driver error."""
-        if code and not self.closed:
-            raise self.monitor.report_device_error(code).error()
-        self.monitor.check()
+        try:
+            completion = Completion(self.device, self.monitor)
+        except RuntimeError as error:
+            self._blame_device(error)
+            raise
+        return Work(results, completion.finish, None if completion.captured else self._notifier)
 
     def check(self, wait: bool) -> None:
         self.check_open()
         if wait:
             self._wait_for_pending(math.inf)
-            if self.gpu:
-                self._check_device(self.gpu.wait(self.monitor.failure))
+            if self.gpu and (code := self.gpu.wait(self.monitor.failure)):
+                self.fail(code)
         self.monitor.check()
 
     def _drain(self, seconds: float) -> bool:
         """Whether this rank's calls, in any thread and on the device, finished in that time."""
         deadline = time.monotonic() + seconds
+
+        def left() -> float:
+            return max(deadline - time.monotonic(), 0)
+
         if not self.shortcut.acquire(seconds):
             return False
         try:
-            drained = self._wait_for_pending(max(deadline - time.monotonic(), 0))
-            return drained and (not self.engine or self.engine.drain(max(deadline - time.monotonic(), 0)))
-        except RuntimeError:  # a broken device runs nothing more
-            self.monitor.report_device_error(self.engine.device_error() if self.engine else 0)
-            return True
+            if not self.gpu:
+                return self._wait_for_pending(left())
+            if code := self.gpu.wait(lambda: not left()):
+                self.monitor.report_device_error(code)
+                return True
+            return left() > 0 and self.gpu.seal(max(left(), _STOP_S))
         finally:
             self.shortcut.release()
 
@@ -199,17 +218,22 @@ class Pipeline:
             return
         self._finalizer.cancel()
         self.closed = self.shortcut.paused = True
-        idle = self._drain(_STOP_S if self.monitor.failure() else _GRACE_S)
-        if not idle:
-            self.monitor.abort()
-            idle = self._drain(_STOP_S)
-        self.monitor.failure()  # a Work that outlives the communicator still learns of it
+        idle = False
+        try:
+            idle = self._drain(_STOP_S if self.monitor.failure() else _GRACE_S)
+        finally:  # Ctrl-C only cuts the grace period short
+            if not idle:
+                self.monitor.abort()
+                idle = self._drain(_STOP_S)
+            self._release(idle)
+
+    def _release(self, idle: bool) -> None:
         self._runner.stop(_STOP_S)
         self._notifier.stop(_STOP_S)
         self.monitor.leave()
         if self.engine and (idle or self.gpu):
             self.engine.close()
-        elif not idle:
+        if not idle:
             self.monitor.control.pin()  # a thread may still be inside a call
             _stuck.append(self)
         self.monitor.close()
@@ -219,6 +243,13 @@ class Pipeline:
         if self.engine:
             self.engine.forget()
         self.monitor.close()
+
+
+def _spoil(results: Sequence[torch.Tensor]) -> None:
+    with contextlib.suppress(RuntimeError), torch.inference_mode():  # the device may be broken
+        for tensor in results:
+            if tensor.is_floating_point() or tensor.is_complex():
+                tensor.fill_(math.nan)
 
 
 _stuck: list[Pipeline] = []

@@ -10,9 +10,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from ._environment import log
+
+Finish = Callable[[float], bool]  # whether the results were complete in that many seconds; raises a failure
+
 
 class Worker:
-    """Runs jobs in order on one thread, started on first use. Unlike an executor's, it never holds up exit."""
+    """Runs jobs in order on one thread, started on first use. Unlike an executor, it never holds up exit."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -22,12 +26,16 @@ class Worker:
 
     def _run(self) -> None:
         while job := self._jobs.get():
-            job()
+            try:
+                job()
+            except Exception:  # later jobs have callers waiting for them
+                log.exception("a job on thread %s failed", self._thread.name)
             del job  # and with it the job's tensors
 
     def submit(self, job: Callable[[], None]) -> None:
+        """A job's own job runs at once: a callback may start a call and wait for that call's future."""
         with self._lock:
-            if not self._stopped:
+            if not self._stopped and self._thread is not threading.current_thread():
                 if self._thread.ident is None:
                     self._thread.start()
                 self._jobs.put(job)
@@ -42,15 +50,38 @@ class Worker:
             self._thread.join(seconds)
 
 
-class Work(dist.Work):
-    """`finish(seconds)` says whether the results were complete within that time, or raises the call's error."""
+class _Future(torch.futures.Future[list[torch.Tensor]]):
+    """Completed by the notifier or by `wait`, whichever is first: a callback can hold up the notifier."""
 
-    def __init__(
-        self, results: list[torch.Tensor], finish: Callable[[float], bool], notifier: Worker | None
-    ) -> None:
+    def __init__(self, results: list[torch.Tensor], finish: Finish) -> None:
+        self._gpu = results[0].device if results and results[0].is_cuda else None
+        super().__init__(devices=[self._gpu] if self._gpu else None)
+        self._results, self._finish, self._claim = results, finish, threading.Lock()
+
+    def complete(self) -> None:
+        try:
+            self._finish(math.inf)
+        except Exception as error:
+            if self._claim.acquire(blocking=False):
+                self.set_exception(error)  # type: ignore[arg-type]
+        else:
+            if self._claim.acquire(blocking=False):
+                # Callbacks get this thread's current device, which on a new thread is GPU 0.
+                with torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext():
+                    self.set_result(self._results)
+
+    def wait(self) -> list[torch.Tensor]:
+        self.complete()
+        return super().wait()
+
+
+class Work(dist.Work):
+    """With no `notifier`, `finish` never blocks."""
+
+    def __init__(self, results: list[torch.Tensor], finish: Finish, notifier: Worker | None) -> None:
         super().__init__()
         self._results, self._finish, self._notifier = results, finish, notifier
-        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+        self._future: _Future | None = None
 
     def wait(self, timeout: timedelta | float | None = None) -> bool:
         """Blocks until the results are complete, on any stream. Raises if the call failed."""
@@ -65,6 +96,18 @@ class Work(dist.Work):
             return self._finish(0)
         return True
 
+    def exception(self) -> Exception | None:
+        """The call's error, if it has failed by now."""
+        try:
+            self._finish(0)
+        except Exception as error:
+            return error
+        return None
+
+    def is_success(self) -> bool:
+        """False once the call has failed."""
+        return self.exception() is None
+
     def result(self) -> list[torch.Tensor]:
         """Waits, and returns the result tensors."""
         self.wait()
@@ -73,21 +116,9 @@ class Work(dist.Work):
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         """A future of the result tensors. It completes only once they have, and fails if the call does."""
         if self._future is None:
-            devices: list[int | str | torch.device] = [
-                tensor.device for tensor in self._results[:1] if tensor.is_cuda
-            ]
-            future = self._future = torch.futures.Future(devices=devices)
-
-            def complete() -> None:
-                try:
-                    self._finish(math.inf)
-                except Exception as error:
-                    future.set_exception(error)  # type: ignore[arg-type]
-                else:
-                    future.set_result(self._results)
-
-            if self._notifier:
-                self._notifier.submit(complete)
+            self._future = _Future(self._results, self._finish)
+            if self._notifier and not self.is_completed():
+                self._notifier.submit(self._future.complete)
             else:
-                complete()
+                self._future.complete()
         return self._future

@@ -1,4 +1,4 @@
-"""The control block: each rank's record, the abort word and the verdict. kernels/layout.py has the offsets."""
+"""The control block: each rank's record, the abort word and the verdict, laid out in kernels/layout.py."""
 
 import mmap
 import struct

@@ -73,9 +73,8 @@ def left_too_early(records: Sequence[Record]) -> set[int]:
 def settled(records: Sequence[Record], dead: Set[int]) -> bool:
     """Whether no rank that is inside a call has yet to say why it stopped."""
     call = failed_call(records)
-    mismatch = _with_fault(
-        records, layout.FAULT_MISMATCH
-    )  # every rank has entered; its record may be on its way
+    # In a mismatch every rank has entered, though its record may still be on its way.
+    mismatch = _with_fault(records, layout.FAULT_MISMATCH)
     return all(
         rank in dead
         or r.left
@@ -86,8 +85,9 @@ def settled(records: Sequence[Record], dead: Set[int]) -> bool:
     )
 
 
-def _stalled(records: Sequence[Record], call: int) -> set[int]:
+def stalled(records: Sequence[Record]) -> set[int]:
     """The ranks that were waited for and were not waiting themselves."""
+    call = failed_call(records)
     waiting = {rank for rank, record in enumerate(records) if record.faults}
     missed = set().union(*(record.missing for record in records if record.call == call))
     # A rank that arrives just too late waits as well, for those that gave up on it.
@@ -125,26 +125,28 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         cause = (
             each(culprits, lambda _: "ran two calls at once") + "; use one communicator per concurrent stream"
         )
-    elif len(camps) > 1:
+    elif len(camps) > 1 and _with_fault(records, layout.FAULT_MISMATCH):
+        # Without that fault, a second camp is a rank that was read between two calls.
         kind, state = MismatchError, "mismatched"
         culprits = set(entered) - set(camps[0] if len(camps[0]) > len(camps[1]) else ())
         calls = (f"{name_ranks(camp)} called {describe(records[camp[0]].signature)}" for camp in camps)
-        cause = f"ranks disagree, and {name_ranks(culprits)} had no majority: {'; '.join(calls)}"
+        who = "the ranks" if len(culprits) == len(entered) else name_ranks(culprits)
+        cause = f"{who} disagreed: {'; '.join(calls)}"
     elif culprits := left_too_early(records):
-        kind, state, cause = (
-            PeerLostError,
-            "dead",
-            each(culprits, lambda _: "had closed its communicator or exited"),
-        )
+        kind, state = PeerLostError, "dead"
+        cause = each(culprits, lambda _: "had closed its communicator or exited")
     elif timed_out := _with_fault(records, layout.FAULT_TIMEOUT):
-        kind, culprits = CollectiveTimeoutError, _stalled(records, call)
+        kind, culprits = CollectiveTimeoutError, stalled(records)
         outcome = f"timed out after {min(context.timeouts[rank] for rank in timed_out):g} s"
         cause = each(
             culprits, lambda rank: "never entered it" if records[rank].call < call else "stalled inside it"
         )
-    else:
-        kind, culprits = AbortedError, _with_fault(records, layout.FAULT_INTERRUPTED)
-        outcome, cause = "was aborted", each(culprits, lambda _: "called abort(), was interrupted or closed")
+    elif culprits := _with_fault(records, layout.FAULT_INTERRUPTED):
+        kind, outcome = AbortedError, "was aborted"
+        cause = each(culprits, lambda _: "called abort(), was interrupted or closed")
+    else:  # a mismatch, with a rank that stopped between sending its signature and recording it
+        kind, state, culprits = MismatchError, "mismatched", set(range(len(records))) - set(entered)
+        cause = each(culprits, lambda _: "made another call")
 
     def state_of(rank: int, record: Record) -> str:
         if rank in culprits and state:

@@ -1,5 +1,6 @@
 """Watches a communicator's peers and device, and settles the verdict when something fails."""
 
+import contextlib
 import os
 import select
 import socket
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from .._environment import log
+from .._errors import CollectiveError
 from ..kernels import layout
 from .control import Control
 from .diagnosis import Context, Verdict, diagnose, left_too_early, settled
@@ -16,6 +18,7 @@ _POLL_S = 0.05
 _LAST_CALL_S = 0.1  # a rank may exit abruptly once its own part is done; the others get this long to finish
 _REPORT_S = 0.2  # for ranks to see the abort word and say what they were waiting for
 _STALL_REPORT_S = 0.5  # longer, since after a timeout a rank's silence makes it the culprit
+_CLOSED = Verdict(CollectiveError, "the call failed while its communicator was being closed", (), ())
 
 
 class Monitor:
@@ -35,38 +38,56 @@ class Monitor:
         self.control = control
         self._peers, self._context, self._device_error = peers, context, device_error
         self._verdict: Verdict | None = None
-        self._closed = False
+        self._left = False  # from then on the control block may be unmapped
         self._lock = threading.RLock()  # a signal handler may call abort()
         self._wake = os.eventfd(0, os.EFD_CLOEXEC)
-        self._thread = threading.Thread(target=self._watch, name="symmcomm-watchdog", daemon=True)
-        self._thread.start()
+        self._threads = [threading.Thread(target=self._watch, name="symmcomm-watchdog", daemon=True)]
+        if device_error:
+            # A driver call can block behind a waiting kernel, which only the watchdog can release.
+            self._threads.append(
+                threading.Thread(target=self._probe, args=[device_error], name="symmcomm-device", daemon=True)
+            )
+        for thread in self._threads:
+            thread.start()
 
     def failure(self) -> Verdict | None:
         """Reads host memory only."""
-        if self._verdict is None and not self._closed and self.control.troubled():
-            return self.settle()
-        return self._verdict
+        with self._lock:
+            if self._verdict is None and not self._left and self.control.troubled():
+                return self.settle()
+            return self._verdict
 
     def check(self) -> None:
         if verdict := self.failure():
             raise verdict.error()
 
+    def spoiled(self) -> bool:
+        """Whether a call of this rank that has ended may have given up. If not, their results are good."""
+        with self._lock:
+            if self._left:
+                return self._verdict is not None
+            return bool(self.control.record(self.control.rank).faults - {layout.FAULT_INTERRUPTED})
+
     def abort(self) -> None:
-        self.control.set_own(layout.RECORD_FAULTS + 8 * layout.FAULT_INTERRUPTED, 1)
-        self.settle()
+        self._report(layout.RECORD_FAULTS + 8 * layout.FAULT_INTERRUPTED, 1)
 
     def report_device_error(self, code: int) -> Verdict:
-        self.control.set_own(layout.RECORD_DEVICE_ERROR, code)
-        return self.settle()
+        return self._report(layout.RECORD_DEVICE_ERROR, code)
+
+    def _report(self, field: int, value: int) -> Verdict:
+        with self._lock:
+            if not self._left:
+                self.control.set_own(field, value)
+            return self.settle()
 
     def settle(self) -> Verdict:
         """Stops every rank's waits, and returns the verdict that all of them get."""
         with self._lock:
-            if self._verdict is None:
+            if self._verdict is None and not self._left:
                 self.control.raise_abort()
                 self._verdict = Verdict.decode(self.control.verdict() or self._investigate())
                 log.info("rank %d: %s", self.control.rank, self._verdict.message)
-            return self._verdict
+            return self._verdict or _CLOSED
 
     def _investigate(self) -> bytes:
         start = time.monotonic()
@@ -103,24 +124,35 @@ class Monitor:
             gone = self._gone(gone, _POLL_S if gone or self._device_error else None)
             if self._stopping() or self.failure():
                 return
-            if self._device_error and (code := self._device_error()):
-                self.report_device_error(code)
-                return
             if gone and (
                 left_too_early(self.control.records()) or (self._dead() and not self._stopping(_LAST_CALL_S))
             ):
                 self.settle()
                 return
 
+    def _probe(self, device_error: Callable[[], int]) -> None:
+        while not self._stopping(_POLL_S) and self._verdict is None:
+            if code := device_error():
+                self.report_device_error(code)
+
     def leave(self) -> None:
-        """Stops watching, and tells peers that this rank completed its calls, so that only later ones fail."""
+        """Tells peers that this rank completed its calls, so that only later ones fail. Stops watching."""
+        with self._lock:
+            self.failure()  # a Work that outlives the communicator still learns of it
+            self._left = True
+            self.control.set_own(layout.RECORD_DONE, self.control.own(layout.RECORD_CALL))
+            self.control.set_own(layout.RECORD_LEFT, 1)
+        # Now, because freeing GPU memory can block; and not by closing, because a child may hold a copy.
+        for peer in self._peers.values():
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_WR)
         os.eventfd_write(self._wake, 1)
-        self._thread.join()
-        self.control.set_own(layout.RECORD_DONE, self.control.own(layout.RECORD_CALL))
-        self.control.set_own(layout.RECORD_LEFT, 1)
+        for thread in self._threads:
+            thread.join()
 
     def close(self) -> None:
-        self._closed = True
+        """After `leave`, or in a forked child, where another thread may have held the lock."""
+        self._left, self._lock = True, threading.RLock()
         self.control.close()
         os.close(self._wake)
         for peer in self._peers.values():

@@ -63,21 +63,28 @@ class StoreVotes:
         self._store = dist.PrefixStore(f"symmcomm/{world}/{generation}/", store)
         self._rank, self._world = rank, world
 
-    def exchange(self, step: str, ballot: Ballot, timeout: float, idle: Callable[[], None]) -> list[Ballot]:
+    def exchange(
+        self, step: str, ballot: Ballot, timeout: float, idle: Callable[[], list[int]]
+    ) -> list[Ballot]:
+        """`idle` runs between polls, and returns the ranks that it knows to be dead."""
         store, outcome = self._store, f"{step}/absent"
         keys = [f"{step}/{rank}" for rank in range(self._world)]
         store.set(keys[self._rank], json.dumps(ballot))
         # Polled, because a store's own wait ignores Ctrl-C and blocks its other users.
         deadline, pause = time.monotonic() + timeout, 0.0002
-        while (
-            not (complete := store.check(keys)) and not store.check([outcome]) and time.monotonic() < deadline
-        ):
-            idle()
+        absent: list[int] = []
+        waited: float | None = timeout
+        while not store.check(keys) and not store.check([outcome]):
+            if absent := idle():
+                waited = None
+                break
+            if time.monotonic() > deadline:
+                absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+                break
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
-        absent = [] if complete else [rank for rank, key in enumerate(keys) if not store.check([key])]
         # The first rank to decide decides for all, so one that arrives at the deadline splits nobody.
-        absent, waited = json.loads(store.compare_set(outcome, "", json.dumps([absent, timeout])))
+        absent, waited = json.loads(store.compare_set(outcome, "", json.dumps([absent, waited])))
         if absent:
             raise absence(step, absent, self._world, waited)
         return [json.loads(store.get(key)) for key in keys]

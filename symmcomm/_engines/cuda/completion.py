@@ -1,37 +1,47 @@
 """When an asynchronous GPU call has finished."""
 
-from collections.abc import Callable
-
 import torch
 
+from ..._health.monitor import Monitor
 from . import driver
 from .driver import DriverError, cu
 from .streams import wait_until
 
+_GIVE_UP_S = 0.2  # for a kernel to see the abort word and fill its output; a stalled GPU never does
 
-def completion(device: torch.device, check: Callable[[int], None]) -> tuple[Callable[[float], bool], bool]:
-    """Marks the current stream. Returns a `Work`'s `finish`, and whether the stream is being captured.
 
-    `check` takes 0 or a driver error, and raises if the communicator has failed.
-    """
-    event = torch.cuda.Event()
-    with torch.cuda.device(device):
-        event.record()
-        captured = torch.cuda.is_current_stream_capturing()
+class Completion:
+    """Marks the current stream, just after a call."""
 
-    def join(seconds: float) -> bool:
-        """Nothing runs during a capture, so all that a wait can do is add an edge to the graph."""
-        event.wait(torch.cuda.current_stream(device))
+    def __init__(self, device: torch.device, monitor: Monitor) -> None:
+        self._device, self._monitor, self._succeeded = device, monitor, False
+        self._event = torch.cuda.Event()
+        with torch.cuda.device(device):
+            self._event.record()
+            self.captured = torch.cuda.is_current_stream_capturing()
+
+    def finish(self, seconds: float) -> bool:
+        if not self.captured:
+            return self._succeeded or wait_until(self._poll, seconds)
+        # Nothing runs during a capture, so all that a wait can do is add an edge to the graph.
+        with torch.cuda.device(self._device):
+            if torch.cuda.is_current_stream_capturing():
+                self._event.wait()
         return True
 
-    def finished() -> bool:
+    def _reached(self) -> bool:
         try:
-            with driver.current(device.index):
-                reached = driver.finished(cu.cuEventQuery, event.cuda_event)
+            with driver.current(self._device.index):
+                return driver.finished(cu.cuEventQuery, self._event.cuda_event)
         except DriverError as error:
-            check(error.code)
-            raise
-        check(0)  # after the query, since a kernel records its fault before it ends
-        return reached
+            raise self._monitor.report_device_error(error.code).error() from error
 
-    return join if captured else lambda seconds: wait_until(finished, seconds), captured
+    def _poll(self) -> bool:
+        failure = self._monitor.failure()
+        reached = wait_until(self._reached, _GIVE_UP_S) if failure else self._reached()
+        # A kernel records its fault before it ends. With none, the result is good whatever failed later.
+        if reached and not self._monitor.spoiled():
+            self._succeeded = True
+        elif reached or failure:
+            raise self._monitor.settle().error()
+        return reached

@@ -31,6 +31,8 @@ from .workspace import Workspace, granularity
 
 _OLDEST_ARCH = 80
 _SEAL_S = 2.0
+_EARLIER_WORK_S = 60.0  # set-up waits at least this long for what the caller had queued
+_CAPTURE_ERRORS = range(900, 909)  # CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED to _WRONG_THREAD
 
 # (device, variant) -> (function, shared bytes). Never unloaded, since a graph may outlive its communicator.
 _functions: dict[tuple[int, Variant], tuple[int, int]] = {}
@@ -52,7 +54,8 @@ class CudaEngine:
         self.push_one_shot_bytes = 0
         torch.cuda.init()
         with driver.current(self._index):
-            self._description = topology.describe(self._index) | {"granule": granularity(self._index)}
+            self._description = topology.describe(self._index)
+            self._description["granule"] = granularity(self._index)
             self._arch = self._description["arch"]
             if self._arch < _OLDEST_ARCH:
                 raise RuntimeError(
@@ -63,6 +66,7 @@ class CudaEngine:
         self.streams = Streams(self._index, self._launcher)
         self._workspace: Workspace | None = None
         self._seal: _C.Prepared | None = None
+        self._sealed = False
 
     def describe(self) -> Device:
         return self._description
@@ -112,7 +116,7 @@ class CudaEngine:
         self._seal = self.pack(launches.seal(geometry))
         # The self-test has a short deadline, which earlier work on the stream must not use up.
         self.streams.enter()
-        if not self.drain(self._options.timeout):
+        if not self.drain(max(self._options.timeout, _EARLIER_WORK_S)):
             raise RuntimeError("the device did not finish the work that was queued on it")
 
     def set_timeout(self, seconds: float) -> None:
@@ -143,6 +147,12 @@ class CudaEngine:
         return [self.pack(launch) for launch in launches.collective(self.geometry, call, route)]
 
     def run(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> int:
+        code = self._launch(prepared, source, target)
+        if code in _CAPTURE_ERRORS:  # nothing has run, so the communicator is unharmed
+            raise DriverError("the launch into a CUDA graph", code)
+        return code
+
+    def _launch(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> int:
         try:
             stream = self.streams.enter()
         except DriverError as error:
@@ -174,27 +184,38 @@ class CudaEngine:
 
     name_error = staticmethod(driver.error_name)
 
-    def _sealed_and_idle(self) -> bool:
-        """Seals the ticket, so that no later kernel touches shared memory, and sees whether one still does."""
-        assert self._seal
-        if self._seal.run(0, 0, int(self._own_stream)):
-            return True  # the context is broken, so nothing runs
-        if not wait_until(lambda: driver.finished(cu.cuStreamQuery, self._own_stream), _SEAL_S):
-            return False
-        return not self._control.own(layout.RECORD_TICKET) & layout.TICKET_RUNNING
+    def seal(self, seconds: float) -> bool:
+        """Keeps every later kernel away from shared memory. Says whether the earlier ones ended in time.
+
+        Unlike `drain`, it sees a graph that is replaying on any stream.
+        """
+        launch = self._seal
+        if launch is None or self._sealed:
+            return True
+
+        def idle() -> bool:
+            if code := launch.run(0, 0, int(self._own_stream)):
+                raise DriverError("cuLaunchKernelEx", code)
+            ran = wait_until(lambda: driver.finished(cu.cuStreamQuery, self._own_stream), seconds)
+            return ran and not self._control.own(layout.RECORD_TICKET) & layout.TICKET_RUNNING
+
+        try:
+            with driver.current(self._index):
+                self._sealed = wait_until(idle, seconds)
+        except DriverError:
+            self._sealed = bool(self.device_error())  # a broken context runs nothing more
+        return self._sealed
 
     def close(self) -> None:
+        idle = self.seal(_SEAL_S)
+        with contextlib.suppress(DriverError):
+            idle = idle and (self._seal is None or self.drain(_SEAL_S))
+        if not idle:
+            # Freeing would wait for the device, or pull memory from under a kernel.
+            log.warning("rank %d: the GPU may still be busy, so its workspace is kept", self._options.rank)
+            self._control.pin()
         with contextlib.suppress(DriverError), driver.current(self._index):
-            idle = True
-            with contextlib.suppress(DriverError):
-                idle = not self._seal or (wait_until(self._sealed_and_idle, _SEAL_S) and self.drain(_SEAL_S))
-            if not idle:
-                # Freeing would wait for the device, or pull memory from under a kernel.
-                log.warning(
-                    "rank %d: the GPU is still busy, so its workspace is not freed", self._options.rank
-                )
-                self._control.pin()
-            elif self._workspace:
+            if idle and self._workspace:
                 self._workspace.free(keep_state=self.streams.ever_captured)
             call(cu.cuStreamDestroy, self._own_stream)
 

@@ -23,14 +23,6 @@ def wait_until(ready: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-def _capture(stream: int) -> int | None:
-    """The id of the capture that the stream is in."""
-    if not stream:
-        return None
-    status, identity, *_ = call(cu.cuStreamGetCaptureInfo, stream)
-    return int(identity) if status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE else None
-
-
 class Streams:
     """The launcher holds the stream of the last eager call, so that the C path can compare it."""
 
@@ -45,19 +37,27 @@ class Streams:
     def current(self) -> int:
         return int(torch._C._cuda_getCurrentRawStream(self._index))
 
+    def _capture(self, stream: int) -> int | None:
+        """The id of the capture that the stream is in."""
+        if not stream:
+            return None
+        with driver.current(self._index):  # a new thread has no context yet
+            status, identity, *_ = call(cu.cuStreamGetCaptureInfo, stream)
+        return int(identity) if status != cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE else None
+
     def capturing(self) -> bool:
-        return _capture(self.current()) is not None
+        return self._capture(self.current()) is not None
 
     def enter(self) -> int:
-        """Returns the current stream, now ordered after the last call. Events never cross a capture's edge."""
+        """Returns the current stream, ordered after the last call. Events never cross a capture's edge."""
         stream = self.current()
-        capture = _capture(stream)
+        capture = self._capture(stream)
         if capture is None:
             previous, self._launcher.stream = self._launcher.stream, stream
         else:
             last, self._last_captured = self._last_captured, (capture, stream)
             previous = last[1] if last and last[0] == capture else -1
-        if previous not in (-1, stream) and _capture(previous) == capture:
+        if previous not in (-1, stream) and self._capture(previous) == capture:
             with driver.current(self._index):
                 event = self._mark(previous)
                 call(cu.cuStreamWaitEvent, stream, event, 0)
@@ -74,7 +74,7 @@ class Streams:
         """Waits for the last eager call, and for graphs replayed on the current stream."""
         streams = {self._launcher.stream, self.current() if self.ever_captured else -1} - {-1}
         with driver.current(self._index):
-            events = [self._mark(stream) for stream in streams if _capture(stream) is None]
+            events = [self._mark(stream) for stream in streams if self._capture(stream) is None]
 
             def finished() -> bool:
                 return all(driver.finished(cu.cuEventQuery, event) for event in events)
