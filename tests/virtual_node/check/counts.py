@@ -47,7 +47,8 @@ def count(kernel: Kernel, world: int, size: int) -> Count:
     hidden = min(elements, _HIDDEN)
     sizes = (elements // hidden, hidden) if kernel.stem.endswith("rmsnorm") else (elements,)
     request = Request(kernel, world, dtype, sizes, in_place=kernel.batch or kernel.stem == "rmsnorm")
-    setup = Setup(world, ARCHS[world], size, layout.MAX_BLOCKS, timeout_ns=0, misaligns=False)
+    slot_bytes = size + -size % layout.SHARD_ALIGNMENT
+    setup = Setup(world, ARCHS[world], slot_bytes, layout.MAX_BLOCKS, timeout_ns=0, misaligns=False)
     with Machine(world, 0, Rules(stale_percent=0)) as machine:
         ranks = Ranks(machine, setup, random.Random(0), lambda variant: kernels.program(variant, setup.arch))
         outcomes = ranks.call(request)
