@@ -32,7 +32,7 @@ import symmcomm
 HANG_S = 300.0
 LARGEST = 1 << 16  # elements; in fp32, more than a launch or a chunk holds
 WORKSPACE_BYTES = 1 << 20
-MEMORY_SLACK = 16 << 20  # for bounded caches that are still filling
+MEMORY_SLACK = 8 << 20  # for bounded caches that are still filling
 WARM_UP_CALLS = 2000
 
 
@@ -292,7 +292,8 @@ def main() -> int:
     multiprocessing.set_forkserver_preload(["symmcomm.all_reduce", "cuda.bindings.driver"])
     with tempfile.TemporaryDirectory(prefix="symmcomm-soak-") as folder:
         try:
-            Soak(options, folder).run()
+            soak = Soak(options, folder)  # named, so that its pipes stay open until the ranks are ended
+            soak.run()
         except SoakError as error:
             print(f"FAILED: {error}", file=sys.stderr)
             return 1

@@ -47,7 +47,8 @@ class AbortedError(CollectiveError):
 
 
 # Verdicts travel between ranks by class name.
-ERRORS = {kind.__name__: kind for kind in [CollectiveError, *CollectiveError.__subclasses__()]}
+ERRORS = {kind.__name__: kind for kind in CollectiveError.__subclasses__()}
+ERRORS[CollectiveError.__name__] = CollectiveError
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,6 +1,7 @@
 """The handle of an asynchronous call."""
 
 import contextlib
+import copy
 import math
 import queue
 import threading
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ._environment import log
+from ._errors import CollectiveError
 
 Finish = Callable[[float], bool]  # whether the results were complete in that many seconds; raises a failure
 
@@ -63,7 +65,10 @@ class _Future(torch.futures.Future[list[torch.Tensor]]):
             self._finish(math.inf)
         except Exception as error:
             if self._claim.acquire(blocking=False):
-                self.set_exception(error)  # type: ignore[arg-type]
+                # The collector cannot see what C++ holds, so an error with a traceback would keep this
+                # future and its caller's frames for ever. `wait` and `value` raise their own.
+                bare = copy.copy(error) if isinstance(error, CollectiveError) else RuntimeError(str(error))
+                self.set_exception(bare)  # type: ignore[arg-type]
         else:
             if self._claim.acquire(blocking=False):
                 # Callbacks get this thread's current device, which on a new thread is GPU 0.
@@ -72,7 +77,13 @@ class _Future(torch.futures.Future[list[torch.Tensor]]):
 
     def wait(self) -> list[torch.Tensor]:
         self.complete()
+        self._finish(0)
         return super().wait()
+
+    def value(self) -> list[torch.Tensor]:
+        if self.done():
+            self._finish(0)
+        return super().value()
 
 
 class Work(dist.Work):

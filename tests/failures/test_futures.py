@@ -1,8 +1,10 @@
 """A `Work` and its future never run ahead of the data, and fail when the call does."""
 
 import contextlib
+import gc
 import signal
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -220,6 +222,26 @@ def test_a_finished_call_stands_when_a_peer_dies_afterwards(fresh, kind):
     ranks.run(await_sum_unseen)
     ranks.signal(1)
     ranks.run_on([0], outlive_the_peer)
+
+
+def drop_a_failed_future(rank):
+    def fail():
+        tensor = steps.ones(rank)
+        future = rank.kept["comm"].all_reduce(tensor, async_op=True).get_future()
+        rank.kept["comm"].abort()
+        steps.caught(future.wait)
+        return weakref.ref(tensor)
+
+    tensor = fail()
+    steps.close(rank)
+    gc.collect()
+    assert tensor() is None
+
+
+def test_a_failed_future_does_not_keep_its_tensors(fresh):
+    ranks = fresh("cpu", 2)
+    ranks.run(steps.connect)
+    ranks.run_on([0], drop_a_failed_future)
 
 
 def abort_a_fallback(rank):

@@ -185,25 +185,16 @@ def replay_on_two_streams(rank):
         steps.until(lambda: steps.control(rank).record(1).call > steps.control(rank).record(0).call)
     error = steps.caught(steps.until, lambda: caller.comm.check(wait=False))
     torch.cuda.synchronize()
-    return error, bool(caller.out.isnan().all()), bool(tensor.isnan().all())
+    assert tensor.isnan().all() and caller.out.isnan().all()
+    return error
 
 
 @over(FEW_GPU_PATHS[1:3])
 def test_replays_that_overlap_are_a_clear_error(fresh, path):
     ranks = fresh("cuda", 3)
     steps.prepare(ranks, path)
-    ((error, _, second_is_nan),) = ranks.run_on([1], replay_on_two_streams)
-    agreed([error, *ranks.run_on([0, 2], steps.failing_call)], CollectiveError, [1])
-    assert "one communicator per concurrent stream" in str(error) and second_is_nan
-
-
-@over(FEW_GPU_PATHS[1:3])
-@pytest.mark.xfail(strict=True, reason="a kernel skips its NaN fill once a later call has done its own")
-def test_the_replay_that_was_overlapped_leaves_nan_too(fresh, path):
-    ranks = fresh("cuda", 3)
-    steps.prepare(ranks, path)
-    ((_, first_is_nan, _),) = ranks.run_on([1], replay_on_two_streams)
-    assert first_is_nan
+    errors = ranks.run_on([1], replay_on_two_streams) + ranks.run_on([0, 2], steps.failing_call)
+    assert "one communicator per concurrent stream" in str(agreed(errors, CollectiveError, [1]))
 
 
 def two_threads(rank):
