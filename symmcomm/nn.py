@@ -40,7 +40,8 @@ class _Place(NamedTuple):
     def join(self, tensor: Tensor) -> Tensor:
         """Along the last dimension."""
         pieces = torch.ops.symmcomm.all_gather(tensor.detach().unsqueeze(0), self.world, self.handle)
-        return pieces.movedim(0, -2).flatten(-2).contiguous()
+        # Not a chain of views: torch 2.11 miscompiles a Function whose result aliases an intermediate.
+        return torch.cat(pieces.unbind(), -1)
 
     def own(self, tensor: Tensor, dim: int = -1) -> Tensor:
         size = tensor.shape[dim] // self.world

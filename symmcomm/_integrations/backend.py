@@ -65,7 +65,10 @@ def _op(opts: Any, tensor: torch.Tensor) -> Op | None:
 class Backend(dist.ProcessGroup):
     def __init__(self, options: Any, nccl_options: Any) -> None:
         arguments = options.store, options.group_rank, options.group_size
-        super().__init__(*arguments)
+        try:
+            super().__init__(*arguments)
+        except TypeError:  # older releases cannot give a subclass its store
+            super().__init__(*arguments[1:])
         self._native_group: Any = dist.ProcessGroup(*arguments)
         for device, (kind, backend) in _native_backends(options, nccl_options).items():
             for group in (self, self._native_group):
@@ -80,6 +83,9 @@ class Backend(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._native_group.get_group_store()
 
     def _communicator_on(self, device: torch.device) -> BackendCommunicator:
         """Built on first use, so that a group which only broadcasts or sends needs no workspace."""

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from .._communicator import Communicator, Op
+from .._dispatch.calls import OPS
 from .._tensors import op_name
 from .ops import handle_of
 
 _ops = torch.ops.symmcomm
+_REDUCE_OPS = [(name, getattr(dist.ReduceOp, name.upper())) for name in OPS if name != "premul_sum"]
 
 
 @torch.compiler.disable(reason="a graph cannot hold a Work, so call the collective without async_op")
@@ -22,8 +24,16 @@ def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result
-def _name(op: Op, dtype: torch.dtype) -> str:
+def _checked_name(op: Op, dtype: torch.dtype) -> str:
     return op_name(op, dtype)
+
+
+def _name(op: Op, dtype: torch.dtype) -> str:
+    """Older compilers can compare a `ReduceOp`, but cannot take it for a constant."""
+    for name, known in _REDUCE_OPS:
+        if op is known:
+            return _checked_name(name, dtype)
+    return _checked_name(op, dtype)
 
 
 def _deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
