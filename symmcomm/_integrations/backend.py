@@ -68,7 +68,7 @@ class Backend(dist.ProcessGroup):
         try:
             super().__init__(*arguments)
         except TypeError:  # older releases cannot give a subclass its store
-            super().__init__(*arguments[1:])
+            super().__init__(*arguments[1:])  # type: ignore[call-arg]
         self._native_group: Any = dist.ProcessGroup(*arguments)
         for device, (kind, backend) in _native_backends(options, nccl_options).items():
             for group in (self, self._native_group):
