@@ -50,7 +50,7 @@ MISSING_SHIFT = 8  # a Triton lane keeps the peers it missed above its fault, in
 # --- GPU state: two words of device memory that only this rank's kernels touch. ---
 
 STATE_TICKET = 0
-STATE_FILLER = 8  # the last call whose output was filled with NaN
+STATE_FILLER = 8  # the address and call tag of the last result that was filled with NaN
 STATE_BYTES = 16
 
 # The ticket, from bit 0: blocks running (8 bits), sealed (1), arrivals (7), calls entered (48).

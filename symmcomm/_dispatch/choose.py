@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .calls import ALGORITHMS, KERNEL_DTYPES, KERNEL_OPS, PUSH_DTYPES, Call, dtype_name
-from .table import ANY_SIZE, DEFAULT_KERNELS, Row, Table
+from .table import ANY_SIZE, Row, Table, default_kernels
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,8 @@ def choose(policy: Policy, call: Call, algorithm: str = "auto") -> Route:
         raise ValueError(f"unknown algorithm {algorithm!r}: use 'auto' or one of {', '.join(ALGORITHMS)}")
     if obstacle := obstacle or _obstacle(policy, algorithm, call.dtype):
         raise ValueError(f"algorithm '{algorithm}' cannot serve this call: {obstacle}")
-    kernels = "cuda" if algorithm == "push_two_shot" else DEFAULT_KERNELS
-    return _route(policy, Row(ANY_SIZE, algorithm, kernels), f"algorithm='{algorithm}' was asked for")
+    row = Row(ANY_SIZE, algorithm, default_kernels(algorithm))
+    return _route(policy, row, f"algorithm='{algorithm}' was asked for")
 
 
 def common_routes(policy: Policy) -> list[tuple[torch.dtype, Route]]:

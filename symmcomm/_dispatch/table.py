@@ -5,7 +5,13 @@ from dataclasses import dataclass
 KIB, MIB = 1 << 10, 1 << 20
 ANY_SIZE = 1 << 62
 
-DEFAULT_KERNELS = "cuda"  # where both languages serve: it executes fewer instructions and compiles faster
+
+def default_kernels(algorithm: str) -> str:
+    """Triton executes fewer PTX instructions, so it takes the kernel that decoding waits for.
+
+    CUDA takes the rest, because it compiles in under half the time and so keeps a cold start short.
+    """
+    return "triton" if algorithm == "push_one_shot" else "cuda"
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,7 @@ class Row:
 
     up_to: int  # bytes
     algorithm: str
-    kernels: str = DEFAULT_KERNELS
+    kernels: str = "cuda"
     blocks: int = 0  # the largest grid; 0 for the algorithm's default
 
 
@@ -45,13 +51,14 @@ def _gpu_table(hardware: Hardware) -> Table:
         push = push_two_shot = largest = 8 * MIB
     else:
         push, push_two_shot, largest = 32 * KIB, 256 * KIB, 256 * KIB
-    return (
-        Row(push, "push_one_shot"),
-        Row(push_two_shot, "push_two_shot", "cuda"),
-        Row(min(_ONE_SHOT[ranks], largest), "one_shot"),
-        Row(largest, "two_shot"),
-        Row(ANY_SIZE, "fallback"),
-    )
+    limits = {
+        "push_one_shot": push,
+        "push_two_shot": push_two_shot,
+        "one_shot": min(_ONE_SHOT[ranks], largest),
+        "two_shot": largest,
+        "fallback": ANY_SIZE,
+    }
+    return tuple(Row(up_to, algorithm, default_kernels(algorithm)) for algorithm, up_to in limits.items())
 
 
 def _cpu_table(hardware: Hardware) -> Table:
