@@ -16,6 +16,18 @@ test: $(VENV)/.built $(VENV)/.tools
 gpu-check:
 	$(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(VENV)/.built)),$(BIN)/python,$(PYTHON)) -m bench.gpu_check $(ARGS)
 
+# The oldest supported stack, with cuda-bindings alone in place of the cuda-python meta package.
+.PHONY: test-oldest
+test-oldest: .venv-oldest/.built
+	.venv-oldest/bin/python -m pytest $(ARGS)
+
+.venv-oldest/.built: setup.cfg $(NATIVE)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'torch==2.11.*' 'triton==3.6.*' 'cuda-bindings==13.0.*' numpy \
+		accelerate build hypothesis matplotlib pytest setuptools transformers
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
+	touch $@
+
 .PHONY: test-servers
 test-servers: .venv-vllm/.server .venv-sglang/.server
 	.venv-vllm/bin/python -m pytest --disable-plugin-autoload tests/servers/test_vllm.py $(ARGS)
