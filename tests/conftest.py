@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from tests.ranks import REAL_GPUS, ROOT, Ranks
+from tests.ranks import REAL_GPUS, ROOT, Ranks, long_lived
 
 # Keeps the user's own cache and tuned tables out of the tests.
 os.environ["SYMMCOMM_CACHE_DIR"] = str(ROOT / "build" / "test-cache")
@@ -34,18 +34,8 @@ def kind(request):
 @pytest.fixture(scope="session")
 def pool():
     """`pool(kind, world)` gives long-lived ranks, for tests that leave them healthy."""
-    started = {}
-
-    def ranks(kind, world):
-        if (kind, world) in started and started[kind, world].broken:
-            started.pop((kind, world)).close()
-        if (kind, world) not in started:
-            started[kind, world] = Ranks(kind, world)
-        return started[kind, world]
-
-    yield ranks
-    for each in started.values():
-        each.close()
+    with long_lived() as ranks:
+        yield ranks
 
 
 @pytest.fixture

@@ -114,3 +114,22 @@ class Ranks:
 
     def __exit__(self, *exception):
         self.close()
+
+
+@contextlib.contextmanager
+def long_lived(prepare=None):
+    """Gives a function from kind and world to ranks that are reused, until a failure replaces them."""
+    started = {}
+
+    def ranks(kind, world):
+        if (kind, world) in started and started[kind, world].broken:
+            started.pop((kind, world)).close()
+        if (kind, world) not in started:
+            started[kind, world] = Ranks(kind, world)
+            if prepare:
+                started[kind, world].run(prepare)
+        return started[kind, world]
+
+    yield ranks
+    for each in started.values():
+        each.close()

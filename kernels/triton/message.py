@@ -14,7 +14,8 @@ from . import ptx
 from .ptx import Vector
 
 if TYPE_CHECKING:
-    Arguments = NormArguments = Any
+    Arguments = Any
+    NormArguments = Any
 else:
     Arguments = namedtuple("Arguments", layout.ARGUMENTS)
     NormArguments = namedtuple("NormArguments", layout.ARGUMENTS + layout.NORM_ARGUMENTS)
