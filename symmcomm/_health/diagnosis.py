@@ -148,12 +148,16 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         kind, state, culprits = MismatchError, "mismatched", set(range(len(records))) - set(entered)
         cause = each(culprits, lambda _: "made another call")
 
+    # Nobody can finish a call that a culprit never entered, even if it is too busy to have said so yet.
+    blocked = any(records[rank].call < call for rank in culprits)
+    held_up = {rank for rank, r in enumerate(records) if _waited(r) or (blocked and r.call == call)}
+
     def state_of(rank: int, record: Record) -> str:
         if rank in culprits and state:
             return state
         if record.call != call:
             return "not_entered" if record.call < call else "done"
-        unfinished = record.done < call if context.records_done else _waited(record) or rank in culprits
+        unfinished = record.done < call if context.records_done else rank in held_up | culprits
         return "in_progress" if unfinished and number(call) else "done"
 
     states = tuple(
@@ -161,11 +165,11 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         for rank, r in enumerate(records)
     )
     subject = "the communicator"
-    if any(_waited(record) for record in records):
+    if held_up:
         described = describe(records[camps[0][0]].signature)
         subject = f"{described.collective} #{number(call)} ({described.data})"
     message = f"{subject} {outcome}: {cause}"
-    waiting = [rank for rank, record in enumerate(records) if _waited(record) and rank not in culprits]
+    waiting = held_up - culprits
     if waiting and kind is not MismatchError:
         message += f"; {name_ranks(waiting)} {'were' if len(waiting) > 1 else 'was'} waiting"
     return Verdict(kind, message[:_LONGEST_MESSAGE], tuple(sorted(culprits)), states)

@@ -37,6 +37,12 @@ def test_the_wording():
     )
 
 
+def test_the_call_is_named_though_no_survivor_has_reported_yet():
+    assert judge(after(1), inside(2), dead=[0]).message == (
+        "all_reduce #2 (bf16, 4096 elements) failed: rank 0 died (last call #1); rank 1 was waiting"
+    )
+
+
 CASES = {
     "a rank that waits for the culprit holds up a third": (
         [inside(5, TIMEOUT, [1]), inside(5, STOPPED, [2]), inside(5)],
