@@ -1,9 +1,7 @@
 """The environment variables, and the logger that one of them controls."""
 
-import functools
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 log = logging.getLogger("symmcomm")
@@ -33,12 +31,3 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("SYMMCOMM_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "symmcomm")
-
-
-@functools.cache
-def scratch_dir() -> "tempfile.TemporaryDirectory[str]":
-    """Stands in for a cache that cannot be written, until the process exits."""
-    log.warning(
-        "%s cannot be written, so kernels compile anew in each run; set SYMMCOMM_CACHE_DIR", cache_dir()
-    )
-    return tempfile.TemporaryDirectory(prefix="symmcomm-")

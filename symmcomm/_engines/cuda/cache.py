@@ -6,10 +6,13 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import shutil
+import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._environment import cache_dir, log, scratch_dir
+from ..._environment import cache_dir, log
 from . import compiler
 from .compiler import Variant
 
@@ -73,6 +76,24 @@ def _build(stem: Path, variant: Variant, arch: int) -> CachedKernel:
         return CachedKernel(stem.with_suffix(".cubin"), binary.shared_bytes)
 
 
+@functools.cache
+def _warn_unwritable(folder: Path) -> None:
+    log.warning("%s cannot be written, so kernels compile anew in each run; set SYMMCOMM_CACHE_DIR", folder)
+
+
+def _build_aside(name: str, variant: Variant, arch: int) -> CachedKernel:
+    """Its files last only as long as the returned object, so that a later `kill -9` leaves none."""
+    _warn_unwritable(cache_dir())
+    folder = tempfile.mkdtemp(prefix="symmcomm-")
+    try:
+        kernel = _build(Path(folder, name), variant, arch)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    weakref.finalize(kernel, shutil.rmtree, folder, ignore_errors=True)
+    return kernel
+
+
 def cached_kernel(variant: Variant, arch: int) -> CachedKernel:
     """Returns the kernel from the cache, compiling it first if it is missing or damaged."""
     key = hashlib.sha256(_toolchain(variant.language) + repr(variant).encode()).hexdigest()[:16]
@@ -81,4 +102,4 @@ def cached_kernel(variant: Variant, arch: int) -> CachedKernel:
     try:
         return _read(stem) or _build(stem, variant, arch)
     except OSError:
-        return _build(Path(scratch_dir().name, name), variant, arch)
+        return _build_aside(name, variant, arch)

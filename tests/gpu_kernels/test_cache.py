@@ -1,0 +1,26 @@
+"""The disk cache of compiled kernels."""
+
+import tempfile
+
+from symmcomm._engines.cuda.cache import cached_kernel
+from symmcomm._engines.cuda.compiler import Variant
+
+SMALLEST = Variant("seal", "cuda", 0, 1, 32)
+
+
+def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("SYMMCOMM_CACHE_DIR", str(tmp_path))
+    cubin = cached_kernel(SMALLEST, 90).cubin
+    intact = cubin.read_bytes()
+    cubin.write_bytes(intact[:100])
+    assert cached_kernel(SMALLEST, 90).cubin.read_bytes() == intact
+
+
+def test_an_unwritable_cache_leaves_no_files_elsewhere(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SYMMCOMM_CACHE_DIR", "/dev/null/symmcomm")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    kernel = cached_kernel(SMALLEST, 90)
+    assert kernel.cubin.is_relative_to(tmp_path) and kernel.cubin.exists()
+    assert "SYMMCOMM_CACHE_DIR" in caplog.text
+    del kernel
+    assert list(tmp_path.iterdir()) == []
