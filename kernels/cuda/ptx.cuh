@@ -12,11 +12,18 @@ struct Vector {
     u32 word[4];
 };
 
-// Programmatic dependent launch: lets the next kernel get ready while this one runs.
-// No global access may come before it.
+// Programmatic dependent launch: this kernel may start early. No global access may come before this.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;\n\tgriddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Only once the peers have been heard from: before that, the next kernel could take the room that
+// another communicator's kernel needs, while a peer's GPU is full the other way round.
+DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

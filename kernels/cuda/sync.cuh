@@ -81,6 +81,7 @@ struct Call {
     DEVICE void agree() {
         check_signature();
         sync_block();
+        admit_next_kernel();
     }
 
     // What this block wrote before a barrier is visible after it to the same block of every rank.
@@ -89,6 +90,7 @@ struct Call {
         announce();         // only now, or the signal's release would wait for these stores to be acknowledged
         check_signature();  // first, because a peer with another grid may never signal this block
         await(SC_ENTRY_FLAGS);
+        admit_next_kernel();
     }
 
     DEVICE void exit_barrier() {

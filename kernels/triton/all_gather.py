@@ -22,7 +22,7 @@ def symmcomm_all_gather(
     first, step, lanes = tiles(THREADS)
 
     sync.stage(args, status)
-    status = sync.entry_barrier(args, ticket, status, WORLD)
+    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)

@@ -23,7 +23,7 @@ def symmcomm_one_shot(
     first, step, lanes = tiles(THREADS)
 
     sync.stage(args, status)
-    status = sync.entry_barrier(args, ticket, status, WORLD)
+    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)

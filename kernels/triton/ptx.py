@@ -191,7 +191,14 @@ def receive(
 @triton.jit
 def wait_for_previous_kernel() -> None:
     """Programmatic dependent launch, sm_90 and later. No global access may come before it."""
-    _effect("griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r", ())
+    _effect("griddepcontrol.wait;", "=r", ())
+
+
+@triton.jit
+def admit_next_kernel(ARCH: tl.constexpr) -> None:
+    """Only once the peers have been heard from; cuda/ptx.cuh says why."""
+    if ARCH >= 90:
+        _effect("griddepcontrol.launch_dependents;", "=r", ())
 
 
 _SYNC_BLOCK = tl.constexpr(

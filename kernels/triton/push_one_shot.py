@@ -29,7 +29,7 @@ def symmcomm_push_one_shot(
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         sync.send(args, ticket, slot, offset, load_tensor(args.source, size, offset, mask), mask, WORLD)
-    status = sync.agree(args, ticket, status, WORLD)
+    status = sync.agree(args, ticket, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)

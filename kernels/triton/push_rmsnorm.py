@@ -33,7 +33,7 @@ def symmcomm_push_rmsnorm(
             mask = (offset < size) & (status == 0)
             own = load_tensor(args.source + row * size, size, offset, mask)
             sync.send(args, ticket, slot, row * padded + offset, own, mask, WORLD)
-    status = sync.agree(args, ticket, status, WORLD)
+    status = sync.agree(args, ticket, status, WORLD, ARCH)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         squares = tl.zeros((THREADS,), tl.float32)
         for tile in range(0, size, THREADS * layout.VECTOR_BYTES):

@@ -34,7 +34,7 @@ def symmcomm_reduce_scatter(
         for i in tl.static_range(1, WORLD):
             staged = at(sync.buffer(args, rank), sync.peer_after(args, i, WORLD) * slot + offset)
             ptx.store_vector(staged, pieces[i - 1], mask)
-    status = sync.entry_barrier(args, ticket, status, WORLD)
+    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)

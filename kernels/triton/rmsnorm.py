@@ -18,6 +18,7 @@ def symmcomm_rmsnorm(
 ) -> None:
     if ARCH >= 90:
         ptx.wait_for_previous_kernel()
+    ptx.admit_next_kernel(ARCH)
     size = args.stride.to(tl.int32)
     row = tl.program_id(0) * args.stride
     squares = tl.zeros((THREADS,), tl.float32)

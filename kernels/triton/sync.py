@@ -152,15 +152,21 @@ def _await(
 
 
 @triton.jit
-def agree(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
+def agree(
+    args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     """Returns once every peer has entered this call with the same signature. It orders no data."""
     if ptx.warp() == 0:
         status = _check_signature(args, ticket, status, WORLD)
-    return ptx.sync_block(status)
+    status = ptx.sync_block(status)
+    ptx.admit_next_kernel(ARCH)
+    return status
 
 
 @triton.jit
-def entry_barrier(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
+def entry_barrier(
+    args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     """What this block wrote before a barrier is visible after it to the same block of every rank."""
     status = ptx.sync_block(status)
     if ptx.warp() == 0:
@@ -170,7 +176,9 @@ def entry_barrier(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: 
         # First, because a peer with another grid may never signal this block.
         status = _check_signature(args, ticket, status, WORLD)
         status = _await(args, ticket, status, layout.ENTRY_FLAGS, WORLD)
-    return ptx.sync_block(status)
+    status = ptx.sync_block(status)
+    ptx.admit_next_kernel(ARCH)
+    return status
 
 
 @triton.jit

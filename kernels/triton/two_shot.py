@@ -45,7 +45,7 @@ def symmcomm_two_shot(
             pieces = pieces + (load_tensor(args.source, size, offsets[i], masks[i]),)
         for i in tl.static_range(WORLD - 1):
             ptx.store_vector(at(buffer, offsets[i]), pieces[i], masks[i])
-    status = sync.entry_barrier(args, ticket, status, WORLD)
+    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
     for tile in range(first, shard, step):
         offset = rank * shard + tile + lanes
         mask = (tile + lanes < shard) & (status == 0) & (offset < size)

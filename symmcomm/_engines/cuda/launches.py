@@ -18,6 +18,7 @@ from .compiler import Variant
 _LARGEST_REGION = 1 << 30  # offsets within a launch are signed 32-bit
 _PUSH_BLOCKS, _PUSH_THREADS = layout.MAX_BLOCKS, 256
 _BARRIER_BLOCKS, _BARRIER_THREADS = 64, 512
+_NORM_BLOCKS = 64  # one fills a multiprocessor, and a second communicator's grid must fit beside them
 _NORM_THREADS = 512  # fixes the order in which a row's squares are added, so both norm kernels share it
 
 
@@ -153,6 +154,6 @@ def rmsnorm(
         variant(geometry.world, "push_rmsnorm", "triton", call.dtype)
         if fused
         else variant(1, "rmsnorm", "triton", call.dtype),
-        min(rows, geometry.max_blocks) if fused else rows,
+        min(rows, _NORM_BLOCKS, geometry.max_blocks) if fused else rows,
         (*words, *(extra[name] for name in layout.NORM_ARGUMENTS)),
     )

@@ -57,9 +57,9 @@ def _reverse_blocks_after(cuda: str, triton: str) -> tuple[Replacements, Replace
     )
 
 
-_ENTRY = "call.entry_barrier();", "status = sync.entry_barrier(args, ticket, status, WORLD)"
+_ENTRY = "call.entry_barrier();", "status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)"
 _EXIT = "call.exit_barrier();", "status = sync.exit_barrier(args, ticket, status, WORLD)"
-_AGREE = "call.agree();", "status = sync.agree(args, ticket, status, WORLD)"
+_AGREE = "call.agree();", "status = sync.agree(args, ticket, status, WORLD, ARCH)"
 _PARITY = "kind + u32(number) % 2", "SCATTER_REGION + _number(ticket) % 2"
 _WAIT = "griddepcontrol.wait;"
 
