@@ -25,6 +25,7 @@ Step = Callable[[], None]
 class Collectives:
     def __init__(self, policy: Policy, pipeline: Pipeline, fallback: Fallback | None) -> None:
         self.policy, self._pipeline, self._fallback = policy, pipeline, fallback
+        self._agreed_once = False
         self._calls: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
         self._fallbacks: Counter[str] = Counter()
@@ -55,9 +56,11 @@ class Collectives:
         if prepared:
             pipeline.run(prepared, 0, 0)
             # A backend that blocks the host must not be entered after a mismatch. NCCL only queues
-            # work, so the host need not wait for the device.
-            if pipeline.gpu and not self._fallback.stream_ordered:
+            # work, so the host need not wait for the device, but for the first call, which may connect.
+            queues = self._fallback.stream_ordered and self._agreed_once
+            if pipeline.gpu and not queues and not pipeline.gpu.streams.capturing():
                 pipeline.check(wait=True)
+                self._agreed_once = True
 
     def hand_over(self, call: Call) -> bool:
         """If the call falls back, counts it and shakes hands, and leaves the call itself to the caller."""

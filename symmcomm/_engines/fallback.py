@@ -21,7 +21,7 @@ class Fallback:
             self.name = str(group._get_backend(device).name())
         except RuntimeError:  # a group written in Python, or one that will refuse this device itself
             self.name = str(group.name())
-        self.stream_ordered = self.name == "nccl"
+        self.stream_ordered = self.name.startswith("nccl")
 
     def start(self, call: Call, op: Any, source: torch.Tensor, target: torch.Tensor) -> Callable[[], None]:
         """Issues the call on contiguous tensors, and returns what completes it.

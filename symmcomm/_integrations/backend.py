@@ -44,6 +44,10 @@ def _native_backends(options: Any, nccl_options: Any) -> dict[str, tuple[Any, An
         settings._timeout = options.timeout
         settings.global_ranks_in_group = options.global_ranks_in_group
         settings.group_name = options.group_id
+        if isinstance(parent := getattr(options, "split_from", None), dist.ProcessGroupNCCL):
+            # Ranks outside the group are already waiting in this split of the parent's communicator.
+            settings.split_from = parent
+            settings.split_color = dist.distributed_c10d._process_group_color(options.global_ranks_in_group)
         nccl = dist.ProcessGroupNCCL(dist.PrefixStore("nccl/", options.store), *place, settings)
         backends["cuda"] = _Type.NCCL, nccl
     elif torch.cuda.is_available():
@@ -233,8 +237,8 @@ class Backend(dist.ProcessGroup):
 
     def abort(self) -> None:
         self._for_each(Communicator.abort)
+        self._native_group.abort()  # first, since freeing memory may wait for a stuck NCCL kernel
         self._close()
-        self._native_group.abort()
 
     def shutdown(self) -> None:
         self._close()

@@ -80,7 +80,7 @@ def test_choices(start, flags, rows, algorithm):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "algorithm"),
-    [("--algorithm two_shot --kernels triton -G 2", "two_shot/triton"), ("", "push_one_shot/cuda")],
+    [("--algorithm two_shot --kernels triton -G 2", "two_shot/triton"), ("", "push_one_shot/triton")],
 )
 def test_on_gpus(start, flags, algorithm):
     command = start(f"{QUICK} -e 4k -f 4 -g 2 --device cuda {flags}", "cuda").wait()

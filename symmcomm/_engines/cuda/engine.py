@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ... import _C
-from ..._dispatch.calls import Call
+from ..._dispatch.calls import PUSH_DTYPES, Call
 from ..._dispatch.choose import Route
 from ..._dispatch.table import Hardware
 from ..._environment import log
@@ -114,6 +114,9 @@ class CudaEngine:
         for variant in variants[first:] + variants[:first]:
             self._function(variant)
         self._seal = self.pack(launches.seal(geometry))
+        # A failure fills outputs with PyTorch's kernel, and loading that then could wait for a stuck GPU.
+        for dtype in PUSH_DTYPES:
+            torch.empty(1024, dtype=dtype, device=self.device).fill_(torch.nan)
         # The self-test has a short deadline, which earlier work on the stream must not use up.
         self.streams.enter()
         if not self.drain(max(self._options.timeout, _EARLIER_WORK_S)):
