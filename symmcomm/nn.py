@@ -193,6 +193,7 @@ class _Linear(_Sharded):
         return cls._copy_of(module, torch.nn.Linear, **options)
 
     def extra_repr(self) -> str:
+        """The unsharded sizes, and this rank's place."""
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, rank {self._place.rank} of {self._place.world}"
 
@@ -222,6 +223,7 @@ class ColumnParallelLinear(_Linear):
         self._draw(device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Takes the whole input. Returns this rank's slice of the output, or all with `gather_output`."""
         if input.requires_grad:
             input = _Replicate.apply(input, self._place)
         output = functional.linear(input, self.weight, self.bias)
@@ -254,6 +256,7 @@ class RowParallelLinear(_Linear):
         self._draw(device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Takes this rank's slice of the input, or all with `split_input`. Returns the whole output."""
         features = self.in_features if self.split_input else self.weight.shape[1]
         if input.shape[-1] != features:
             raise ValueError(
@@ -306,6 +309,7 @@ class VocabParallelEmbedding(_Sharded):
         return cls._copy_of(module, torch.nn.Embedding, **options)
 
     def forward(self, input: Tensor) -> Tensor:
+        """Takes the same indices on every rank, and returns their whole embeddings."""
         rows = self.weight.shape[0]
         first = self._place.rank * rows
         elsewhere = (input < first) | (input >= first + rows)
@@ -318,4 +322,5 @@ class VocabParallelEmbedding(_Sharded):
         return self._sum(vectors.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def extra_repr(self) -> str:
+        """The unsharded sizes, and this rank's place."""
         return f"{self.num_embeddings}, {self.embedding_dim}, rank {self._place.rank} of {self._place.world}"

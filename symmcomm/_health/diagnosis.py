@@ -1,7 +1,7 @@
 """From every rank's record to one verdict: a pure function."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence, Set
 from dataclasses import astuple, dataclass
 
@@ -89,11 +89,13 @@ def stalled(records: Sequence[Record]) -> set[int]:
     """The ranks that were waited for and were not waiting themselves."""
     call = failed_call(records)
     waiting = {rank for rank, record in enumerate(records) if record.faults}
-    missed = set().union(*(record.missing for record in records if record.call == call))
+    missed = Counter(peer for record in records if record.call == call for peer in record.missing)
     # A rank that arrives just too late waits as well, for those that gave up on it.
     timed_out = _with_fault(records, layout.FAULT_TIMEOUT)
     missed_in_time = set().union(*(records[rank].missing for rank in timed_out))
-    return missed - waiting or missed_in_time - timed_out or missed
+    # Where all timed out, writes are being lost: everyone misses that rank, and it misses each of them.
+    most_missed = {rank for rank, count in missed.items() if count == max(missed.values())}
+    return missed.keys() - waiting or missed_in_time - timed_out or most_missed
 
 
 def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Verdict:

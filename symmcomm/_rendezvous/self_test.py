@@ -43,8 +43,7 @@ def self_test(engine: Engine, control: Control, routes: Sequence[tuple[torch.dty
             if not engine.drain(2 * DEADLINE_S):
                 raise RuntimeError(f"the device did not finish {name}")
             if control.record(control.rank).faults:
-                control.raise_abort()
-                return name
+                return name  # peers run out their own deadlines, so `judge` sees who each one never heard
             if status:
                 raise RuntimeError(f"launching {name} gave {engine.name_error(status)}")
             if not torch.equal(tensor.cpu(), functools.reduce(torch.add, inputs.float()).to(dtype)):

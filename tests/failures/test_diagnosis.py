@@ -59,6 +59,11 @@ CASES = {
         CollectiveTimeoutError,
         (2,),
     ),
+    "the culprit's writes vanish, so it waits too": (
+        [inside(5, TIMEOUT, [1]), inside(5, TIMEOUT, [0, 2]), inside(5, TIMEOUT, [1])],
+        CollectiveTimeoutError,
+        (1,),
+    ),
     "two are late": ([inside(5, TIMEOUT, [1, 2]), after(4), after(4)], CollectiveTimeoutError, (1, 2)),
     "a rank left after the failed call, and is not to blame": (
         [inside(5, TIMEOUT, [2]), after(5, left=True), inside(5)],
