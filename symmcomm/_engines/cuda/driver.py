@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-__all__ = ["DriverError", "call", "cu", "current", "error_name", "finished", "primary_context"]
+__all__ = ["DriverError", "call", "cu", "current", "error_name", "finished", "primary_context", "undo"]
 
 
 def error_name(code: int) -> str:
@@ -27,15 +28,20 @@ def call(function: Any, *args: Any) -> Any:
     """Returns the call's output, or a list of them if there are several."""
     try:
         status, *outputs = function(*args)
-    except ValueError as error:
-        # cuda-python cannot return a code that is newer than itself. Its number is in the message.
-        number, _, rest = str(error).partition(" ")
-        if "CUresult" not in rest or not number.isdigit():
+    except (KeyError, ValueError) as error:
+        # cuda-python cannot return a code that is newer than itself. The number is in its error.
+        if not (unknown := re.fullmatch(r"(\d+)( .*CUresult)?", str(error))):
             raise
-        status, outputs = int(number), []
+        status, outputs = int(unknown[1]), []
     if status:
         raise DriverError(function.__name__, int(status))
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def undo(function: Any, *args: Any) -> None:
+    """A clean-up call. After a device error every call fails, and that must not hide the first error."""
+    with contextlib.suppress(DriverError):
+        call(function, *args)
 
 
 def finished(query: Any, handle: Any) -> bool:
@@ -60,11 +66,13 @@ def primary_context(index: int) -> int:
 def current(index: int) -> Iterator[None]:
     """Makes the device's context current, and keeps this thread from disturbing another thread's capture."""
     call(cu.cuCtxPushCurrent, primary_context(index))
-    mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    status, mode = cu.cuThreadExchangeStreamCaptureMode(mode)
     try:
-        yield
+        mode = call(
+            cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        try:
+            yield
+        finally:
+            undo(cu.cuThreadExchangeStreamCaptureMode, mode)
     finally:
-        if not status:
-            cu.cuThreadExchangeStreamCaptureMode(mode)
-        cu.cuCtxPopCurrent()
+        undo(cu.cuCtxPopCurrent)

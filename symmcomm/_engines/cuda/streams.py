@@ -84,4 +84,4 @@ class Streams:
                 return finished()
             finally:
                 for event in events:
-                    cu.cuEventDestroy(event)
+                    driver.undo(cu.cuEventDestroy, event)

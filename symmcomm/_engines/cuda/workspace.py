@@ -1,12 +1,11 @@
 """A rank's device memory: its workspace, its peers' mapped beside it, its state, and the control block."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 from ..._health.control import Control
 from ...kernels import layout
-from .driver import DriverError, call, cu
+from .driver import DriverError, call, cu, undo
 from .launches import Geometry, region_bytes
 
 _DEFAULT_BYTES = layout.HEADER_BYTES + layout.REGIONS * (16 << 20)
@@ -102,5 +101,4 @@ class Workspace:
             self._undo.append((cu.cuMemFree, self._state))
         self._state = 0
         while self._undo:
-            with contextlib.suppress(DriverError):  # after a device error every call fails
-                call(*self._undo.pop())
+            undo(*self._undo.pop())
