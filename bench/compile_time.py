@@ -36,7 +36,7 @@ def variants(world: int, arch: int, kernels: str) -> list[Variant]:
             for dtype, route in self_test.routes(policy)
         ),
         launches.handshake(geometry, 0).variant,
-        launches.seal(geometry).variant,
+        launches.poison(geometry).variant,
     ]
 
 

@@ -32,7 +32,7 @@ RECORD_BYTES = 4096
 RECORD_CALL = 0  # the last call entered, counted from 1
 RECORD_SIGNATURE = 8  # that call's signature
 RECORD_DONE = 16  # the last call completed; a GPU rank sets it only when it leaves
-RECORD_TICKET = 24  # a GPU rank's ticket, as the seal kernel found it
+RECORD_SEQUENCE = 24  # a GPU rank's sequence word, as the poison kernel found it
 RECORD_LEFT = 128  # non-zero once the rank has closed in good order
 RECORD_DEVICE_ERROR = 136  # the driver's error code
 RECORD_FAULTS = 192  # word [fault] is 1 once a call of this rank gave up for that reason
@@ -44,22 +44,22 @@ FAULT_MISMATCH = 2
 FAULT_STOPPED = 3  # saw the abort word
 FAULT_OVERLAP = 4  # another call of this rank was still running
 FAULT_INTERRUPTED = 5  # a signal handler raised
-FAULT_SEALED = 6  # the communicator had already failed or closed; never recorded
+FAULT_POISONED = 6  # the communicator had already failed or closed; never recorded
 MISSING_SHIFT = 8  # a Triton lane keeps the peers it missed above its fault, in one word
 
 # --- GPU state: two words of device memory that only this rank's kernels touch. ---
 
-STATE_TICKET = 0
+STATE_SEQUENCE = 0
 STATE_FILLER = 8  # the address and call tag of the last result that was filled with NaN
 STATE_BYTES = 16
 
-# The ticket, from bit 0: blocks running (8 bits), sealed (1), arrivals (7), calls entered (48).
-TICKET_RUNNING = 0xFF
-TICKET_SEALED = 0x100
-TICKET_ARRIVAL_SHIFT = 9
-TICKET_CALL_SHIFT = 16
-TICKET_BUSY = (1 << TICKET_CALL_SHIFT) - 1 - TICKET_SEALED  # all zero between calls
-MAX_BLOCKS = 1 << (TICKET_CALL_SHIFT - TICKET_ARRIVAL_SHIFT)
+# The sequence word, from bit 0: blocks running (8 bits), poisoned (1), arrivals (7), calls entered (48).
+SEQUENCE_RUNNING = 0xFF
+SEQUENCE_POISONED = 0x100
+SEQUENCE_ARRIVAL_SHIFT = 9
+SEQUENCE_CALL_SHIFT = 16
+SEQUENCE_BUSY = (1 << SEQUENCE_CALL_SHIFT) - 1 - SEQUENCE_POISONED  # all zero between calls
+MAX_BLOCKS = 1 << (SEQUENCE_CALL_SHIFT - SEQUENCE_ARRIVAL_SHIFT)
 
 # --- GPU workspace: one per rank, mapped by all. A header, then five regions of equal size. ---
 

@@ -207,7 +207,7 @@ class Pipeline:
             if code := self.gpu.wait(lambda: not left()):
                 self.monitor.report_device_error(code)
                 return True
-            return left() > 0 and self.gpu.seal(max(left(), _STOP_S))
+            return left() > 0 and self.gpu.poison(max(left(), _STOP_S))
         finally:
             self.shortcut.release()
 

@@ -42,28 +42,28 @@ struct Call {
 
     // Takes the call's number.
     DEVICE explicit Call(const Arguments &args) : args(args), rank(ARG(RANK)) {
-        __shared__ u64 shared_ticket;
+        __shared__ u64 shared_sequence;
         wait_for_previous_kernel();
         if (threadIdx.x == 0) {
             // The grid's arrivals add up to one call, so the number advances only when the last block has read it.
             u32 arrivals = blockIdx.x + 1 < gridDim.x ? 1 : SC_MAX_BLOCKS + 1 - gridDim.x;
-            shared_ticket = fetch_add_relaxed_gpu(ticket(), (arrivals << SC_TICKET_ARRIVAL_SHIFT) + 1);
+            shared_sequence = fetch_add_relaxed_gpu(sequence(), (arrivals << SC_SEQUENCE_ARRIVAL_SHIFT) + 1);
         }
         __syncthreads();
-        u64 taken = shared_ticket;
-        number = (taken >> SC_TICKET_CALL_SHIFT) + 1;
-        u32 arrived = (u32(taken) >> SC_TICKET_ARRIVAL_SHIFT) % SC_MAX_BLOCKS;
+        u64 taken = shared_sequence;
+        number = (taken >> SC_SEQUENCE_CALL_SHIFT) + 1;
+        u32 arrived = (u32(taken) >> SC_SEQUENCE_ARRIVAL_SHIFT) % SC_MAX_BLOCKS;
         first = arrived == 0;
         // If more blocks are running than this grid has had arrive, some belong to another call.
         int siblings = arrived < gridDim.x ? arrived : arrived + gridDim.x - SC_MAX_BLOCKS;
-        if (int(taken & SC_TICKET_RUNNING) > siblings) fault = SC_FAULT_OVERLAP;
-        if (taken & SC_TICKET_SEALED) fault = SC_FAULT_SEALED;
+        if (int(taken & SC_SEQUENCE_RUNNING) > siblings) fault = SC_FAULT_OVERLAP;
+        if (taken & SC_SEQUENCE_POISONED) fault = SC_FAULT_POISONED;
     }
 
     DEVICE bool ok() const { return fault == 0; }
 
     // Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
-    // It falls to the first block, since a later one may find the ticket sealed by a sibling that failed.
+    // It falls to the first block, since a later one may find the sequence word poisoned by a sibling that failed.
     DEVICE void announce() const {
         if (!first || !ok()) return;
         if (threadIdx.x == rank) store_pair_relaxed_sys(record() + SC_RECORD_CALL, number, signature());
@@ -147,8 +147,8 @@ struct Call {
         if (__syncthreads_or(fault)) return fail();
         if (threadIdx.x) return;
         // The release lets a sibling that fails later overwrite this block's output with NaN.
-        if (gridDim.x > 1) add_release_gpu(ticket(), -1ull);
-        else add_relaxed_gpu(ticket(), -1ull);
+        if (gridDim.x > 1) add_release_gpu(sequence(), -1ull);
+        else add_relaxed_gpu(sequence(), -1ull);
     }
 
   private:
@@ -156,7 +156,7 @@ struct Call {
     DEVICE u64 region(u32 owner, u32 index) const {
         return workspace(owner) + SC_HEADER_BYTES + index * ARG(REGION_BYTES);
     }
-    DEVICE u64 ticket() const { return ARG(STATE) + SC_STATE_TICKET; }
+    DEVICE u64 sequence() const { return ARG(STATE) + SC_STATE_SEQUENCE; }
     DEVICE u64 record() const { return ARG(CONTROL) + SC_CONTROL_RECORDS + rank * SC_RECORD_BYTES; }
     DEVICE u64 signature() const { return ARG(SIGNATURE) | number % (1 << SC_TAG_BITS); }
     DEVICE u64 signature_slot(u32 owner, u32 sender) const {
@@ -177,7 +177,7 @@ struct Call {
 
     // A block sync after which every thread has stopped if any had.
     DEVICE void sync_block() {
-        if (__syncthreads_or(fault) && ok()) fault = SC_FAULT_SEALED;
+        if (__syncthreads_or(fault) && ok()) fault = SC_FAULT_POISONED;
     }
 
     DEVICE void check_signature() {
@@ -200,26 +200,26 @@ struct Call {
         sync_block();
     }
 
-    // Records the fault, seals the communicator, and has one block of the grid fill the result with NaN.
-    // A sealed call touches only the state and its own result, since all else may be unmapped by then.
+    // Records the fault, poisons the communicator, and has one block of the grid fill the result with NaN.
+    // A poisoned call touches only the state and its own result, since all else may be unmapped by then.
     DEVICE void fail() {
-        if (fault && fault != SC_FAULT_SEALED) {
+        if (fault && fault != SC_FAULT_POISONED) {
 #pragma unroll 1
             for (u32 peer = 0; peer < SC_WORLD; ++peer)
                 if (missing >> peer & 1) store_relaxed_sys(record() + SC_RECORD_MISSING + peer * 8, 1);
         }
         __syncthreads();
-        if (fault && fault != SC_FAULT_SEALED) store_release_sys(record() + SC_RECORD_FAULTS + fault * 8, 1);
+        if (fault && fault != SC_FAULT_POISONED) store_release_sys(record() + SC_RECORD_FAULTS + fault * 8, 1);
         __syncthreads();
         bool fills = false;
         if (threadIdx.x == 0) {
-            fetch_or_relaxed_gpu(ticket(), SC_TICKET_SEALED);
+            fetch_or_relaxed_gpu(sequence(), SC_SEQUENCE_POISONED);
             // The first block to claim this result for this launch fills it, unless an earlier chunk has.
             u64 claim = (ARG(RESULT) + 1) << SC_TAG_BITS | number % (1 << SC_TAG_BITS);
             u64 change = exchange_relaxed_gpu(ARG(STATE) + SC_STATE_FILLER, claim) ^ claim;
-            add_release_gpu(ticket(), -1ull);
+            add_release_gpu(sequence(), -1ull);
             fills = change >> (ARG(CONTINUES) ? SC_TAG_BITS : 0);
-            if (fills) spin<false>(0, SC_SIBLING_WAIT_NS, [&] { return !(load_acquire_gpu(ticket()) & SC_TICKET_BUSY); });
+            if (fills) spin<false>(0, SC_SIBLING_WAIT_NS, [&] { return !(load_acquire_gpu(sequence()) & SC_SEQUENCE_BUSY); });
         }
         if (__syncthreads_or(fills)) fill_result_with_nan(args);
     }

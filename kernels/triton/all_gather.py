@@ -17,17 +17,17 @@ from .message import Arguments, store_tensor, tiles
 def symmcomm_all_gather(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
+    sequence, status = sync.enter(args, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)
 
     sync.stage(args, status)
-    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
+    status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         pieces = sync.read_buffers(args, offset, mask, WORLD)
         for peer in tl.static_range(WORLD):
             store_tensor(args.target + peer * args.stride, size, offset, pieces[peer], mask)
-    status = sync.exit_barrier(args, ticket, status, WORLD)
-    sync.leave(args, ticket, status, WORLD)
+    status = sync.exit_barrier(args, sequence, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

@@ -18,16 +18,16 @@ from .reduce import reduce
 def symmcomm_one_shot(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
+    sequence, status = sync.enter(args, THREADS, ARCH)
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)
 
     sync.stage(args, status)
-    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
+    status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         inputs = sync.read_buffers(args, offset, mask, WORLD)
         store_tensor(args.target, size, offset, reduce(inputs, args.op, DTYPE), mask)
-    status = sync.exit_barrier(args, ticket, status, WORLD)
-    sync.leave(args, ticket, status, WORLD)
+    status = sync.exit_barrier(args, sequence, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

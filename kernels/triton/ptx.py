@@ -81,7 +81,7 @@ _AWAIT_SIBLINGS = tl.constexpr(
         None,
         str(layout.SIBLING_WAIT_NS),
         f"""ld.acquire.gpu.global.u64 word, [$2];
-        and.b64 word, word, {layout.TICKET_BUSY};
+        and.b64 word, word, {layout.SEQUENCE_BUSY};
         setp.eq.u64 ready, word, 0;""",
     )
     + " DONE: }"
@@ -163,9 +163,9 @@ def await_signature(
 
 
 @triton.jit
-def await_siblings(ticket: tl.tensor, active: tl.tensor) -> None:
+def await_siblings(sequence: tl.tensor, active: tl.tensor) -> None:
     """Waits a short while for the other blocks of this grid to leave."""
-    _effect(_AWAIT_SIBLINGS, "=r,b,l", (active, ticket))
+    _effect(_AWAIT_SIBLINGS, "=r,b,l", (active, sequence))
 
 
 @triton.jit
@@ -205,7 +205,7 @@ _SYNC_BLOCK = tl.constexpr(
     f"""{{ .reg .pred stopped, any;
     setp.ne.u32 stopped, $1, 0;
     bar.red.or.pred any, 0, stopped;
-    selp.b32 $0, {layout.FAULT_SEALED}, 0, any;
+    selp.b32 $0, {layout.FAULT_POISONED}, 0, any;
     @stopped mov.u32 $0, $1; }}"""
 )
 

@@ -19,8 +19,8 @@ from .reduce import reduce
 def symmcomm_push_one_shot(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
-    sync.announce(args, ticket, status, WORLD)
+    sequence, status = sync.enter(args, THREADS, ARCH)
+    sync.announce(args, sequence, status, WORLD)
     size = args.bytes.to(tl.int32)
     slot = round_up(size, layout.SHARD_ALIGNMENT)
     first, step, lanes = tiles(THREADS)
@@ -28,12 +28,12 @@ def symmcomm_push_one_shot(
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
-        sync.send(args, ticket, slot, offset, load_tensor(args.source, size, offset, mask), mask, WORLD)
-    status = sync.agree(args, ticket, status, WORLD, ARCH)
+        sync.send(args, sequence, slot, offset, load_tensor(args.source, size, offset, mask), mask, WORLD)
+    status = sync.agree(args, sequence, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         own = load_tensor(args.source, size, offset, mask)
-        status, inputs = sync.receive(args, ticket, status, slot, offset, own, mask, WORLD)
+        status, inputs = sync.receive(args, sequence, status, slot, offset, own, mask, WORLD)
         store_tensor(args.target, size, offset, reduce(inputs, args.op, DTYPE), mask & (status == 0))
-    sync.leave(args, ticket, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

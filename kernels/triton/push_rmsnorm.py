@@ -20,8 +20,8 @@ from .reduce import add_ranks, pack
 def symmcomm_push_rmsnorm(
     args: NormArguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
-    sync.announce(args, ticket, status, WORLD)
+    sequence, status = sync.enter(args, THREADS, ARCH)
+    sync.announce(args, sequence, status, WORLD)
     size = args.stride.to(tl.int32)
     rows, padded = args.bytes.to(tl.int32) // size, round_up(size, layout.VECTOR_BYTES)
     slot = round_up(rows * padded, layout.SHARD_ALIGNMENT)
@@ -32,16 +32,18 @@ def symmcomm_push_rmsnorm(
             offset = tile + lanes
             mask = (offset < size) & (status == 0)
             own = load_tensor(args.source + row * size, size, offset, mask)
-            sync.send(args, ticket, slot, row * padded + offset, own, mask, WORLD)
-    status = sync.agree(args, ticket, status, WORLD, ARCH)
+            sync.send(args, sequence, slot, row * padded + offset, own, mask, WORLD)
+    status = sync.agree(args, sequence, status, WORLD, ARCH)
     for row in range(tl.program_id(0), rows, tl.num_programs(0)):
         squares = tl.zeros((THREADS,), tl.float32)
         for tile in range(0, size, THREADS * layout.VECTOR_BYTES):
             offset = tile + lanes
             mask = (offset < size) & (status == 0)
             own = load_tensor(args.source + row * size, size, offset, mask)
-            status, inputs = sync.receive(args, ticket, status, slot, row * padded + offset, own, mask, WORLD)
+            status, inputs = sync.receive(
+                args, sequence, status, slot, row * padded + offset, own, mask, WORLD
+            )
             summed = pack(add_ranks(inputs, DTYPE), DTYPE)
             squares += add_residual(args, row * size, offset, summed, mask & (status == 0), DTYPE)
         normalise(args, row * size, squares, status == 0, DTYPE)
-    sync.leave(args, ticket, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

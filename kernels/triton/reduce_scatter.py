@@ -19,7 +19,7 @@ from .reduce import reduce
 def symmcomm_reduce_scatter(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
+    sequence, status = sync.enter(args, THREADS, ARCH)
     size, rank = args.bytes.to(tl.int32), sync.own_rank(args)
     slot = round_up(size, layout.SHARD_ALIGNMENT)
     first, step, lanes = tiles(THREADS)
@@ -34,12 +34,12 @@ def symmcomm_reduce_scatter(
         for i in tl.static_range(1, WORLD):
             staged = at(sync.buffer(args, rank), sync.peer_after(args, i, WORLD) * slot + offset)
             ptx.store_vector(staged, pieces[i - 1], mask)
-    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
+    status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         own = args.source + args.rank * args.stride
         inputs = sync.read_peers(args, rank * slot + offset, own, offset, mask, WORLD)
         store_tensor(args.target, size, offset, reduce(inputs, args.op, DTYPE), mask)
-    status = sync.exit_barrier(args, ticket, status, WORLD)
-    sync.leave(args, ticket, status, WORLD)
+    status = sync.exit_barrier(args, sequence, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

@@ -21,13 +21,13 @@ def _word(address: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _number(ticket: tl.tensor) -> tl.tensor:
-    return (ticket >> layout.TICKET_CALL_SHIFT) + 1
+def _number(sequence: tl.tensor) -> tl.tensor:
+    return (sequence >> layout.SEQUENCE_CALL_SHIFT) + 1
 
 
 @triton.jit
-def _arrived(ticket: tl.tensor) -> tl.tensor:
-    return ticket.to(tl.int32) >> layout.TICKET_ARRIVAL_SHIFT & (layout.MAX_BLOCKS - 1)
+def _arrived(sequence: tl.tensor) -> tl.tensor:
+    return sequence.to(tl.int32) >> layout.SEQUENCE_ARRIVAL_SHIFT & (layout.MAX_BLOCKS - 1)
 
 
 @triton.jit
@@ -46,13 +46,13 @@ def _record(args: Arguments) -> tl.tensor:
 
 
 @triton.jit
-def _signature(args: Arguments, ticket: tl.tensor) -> tl.tensor:
-    return args.signature | _number(ticket) % (1 << layout.TAG_BITS)
+def _signature(args: Arguments, sequence: tl.tensor) -> tl.tensor:
+    return args.signature | _number(sequence) % (1 << layout.TAG_BITS)
 
 
 @triton.jit
-def _signature_slot(args: Arguments, ticket: tl.tensor, owner: tl.tensor, sender: tl.tensor) -> tl.tensor:
-    slot = (_number(ticket).to(tl.int32) & 1) * layout.MAX_GPU_RANKS + sender
+def _signature_slot(args: Arguments, sequence: tl.tensor, owner: tl.tensor, sender: tl.tensor) -> tl.tensor:
+    slot = (_number(sequence).to(tl.int32) & 1) * layout.MAX_GPU_RANKS + sender
     return at(_workspace(args, owner), layout.SIGNATURES + slot * 8)
 
 
@@ -85,79 +85,83 @@ def buffer(args: Arguments, owner: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inbox(args: Arguments, ticket: tl.tensor, owner: tl.tensor) -> tl.tensor:
+def _inbox(args: Arguments, sequence: tl.tensor, owner: tl.tensor) -> tl.tensor:
     return (
         _workspace(args, owner)
         + layout.HEADER_BYTES
-        + (layout.SCATTER_REGION + _number(ticket) % 2) * args.region_bytes
+        + (layout.SCATTER_REGION + _number(sequence) % 2) * args.region_bytes
     )
 
 
 @triton.jit
 def enter(args: Arguments, THREADS: tl.constexpr, ARCH: tl.constexpr) -> tl.tuple:
-    """Takes a ticket, which holds the call's number. Returns it and the lanes' status."""
+    """Takes a sequence word, which holds the call's number. Returns it and the lanes' status."""
     if ARCH >= 90:
         ptx.wait_for_previous_kernel()
     blocks = tl.num_programs(0)
     # The grid's arrivals add up to one call, so the number advances only when the last block has read it.
     arrivals = tl.where(tl.program_id(0) + 1 < blocks, 1, layout.MAX_BLOCKS + 1 - blocks).to(tl.uint64)
-    counter = _word(args.state + layout.STATE_TICKET)
-    ticket = tl.atomic_add(counter, (arrivals << layout.TICKET_ARRIVAL_SHIFT) + 1, sem="relaxed", scope="gpu")
-    low, arrived = ticket.to(tl.int32), _arrived(ticket)
+    counter = _word(args.state + layout.STATE_SEQUENCE)
+    sequence = tl.atomic_add(
+        counter, (arrivals << layout.SEQUENCE_ARRIVAL_SHIFT) + 1, sem="relaxed", scope="gpu"
+    )
+    low, arrived = sequence.to(tl.int32), _arrived(sequence)
     # If more blocks are running than this grid has had arrive, some belong to another call.
     siblings = tl.where(arrived < blocks, arrived, arrived + blocks - layout.MAX_BLOCKS)
-    fault = tl.where(low & layout.TICKET_RUNNING > siblings, layout.FAULT_OVERLAP, 0)
-    fault = tl.where(low & layout.TICKET_SEALED != 0, layout.FAULT_SEALED, fault)
-    return ticket, tl.full((THREADS,), fault, tl.uint32)
+    fault = tl.where(low & layout.SEQUENCE_RUNNING > siblings, layout.FAULT_OVERLAP, 0)
+    fault = tl.where(low & layout.SEQUENCE_POISONED != 0, layout.FAULT_POISONED, fault)
+    return sequence, tl.full((THREADS,), fault, tl.uint32)
 
 
 @triton.jit
-def announce(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
+def announce(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
     """Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
 
-    It falls to the first block, since a later one may find the ticket sealed by a sibling that failed.
+    It falls to the first block, since a later one may find the sequence word poisoned by a sibling that failed.
     """
-    if _arrived(ticket) | ptx.warp() == 0:
-        lanes, rank, signature = _lanes(status), own_rank(args), _signature(args, ticket)
+    if _arrived(sequence) | ptx.warp() == 0:
+        lanes, rank, signature = _lanes(status), own_rank(args), _signature(args, sequence)
         record = _record(args) + layout.RECORD_CALL
-        ptx.store_pair_relaxed_sys(record, _number(ticket), signature, (lanes == rank) & (status == 0))
-        slot = _signature_slot(args, ticket, lanes, rank)
+        ptx.store_pair_relaxed_sys(record, _number(sequence), signature, (lanes == rank) & (status == 0))
+        slot = _signature_slot(args, sequence, lanes, rank)
         ptx.store_relaxed_sys(slot, signature, _pairs_with_peer(args, status, WORLD))
 
 
 @triton.jit
-def _check_signature(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
+def _check_signature(
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr
+) -> tl.tensor:
     peer, active = _lanes(status), _pairs_with_peer(args, status, WORLD)
-    slot = _signature_slot(args, ticket, own_rank(args), peer)
+    slot = _signature_slot(args, sequence, own_rank(args), peer)
     return ptx.await_signature(
-        status, active, slot, _signature(args, ticket), peer, args.control, args.timeout_ns
+        status, active, slot, _signature(args, sequence), peer, args.control, args.timeout_ns
     )
 
 
 @triton.jit
 def _signal(
-    args: Arguments, ticket: tl.tensor, status: tl.tensor, flags: tl.constexpr, WORLD: tl.constexpr
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, flags: tl.constexpr, WORLD: tl.constexpr
 ) -> None:
     flag = _flag(args, flags, _lanes(status), own_rank(args))
-    ptx.store_release_sys(flag, _number(ticket), _pairs_with_peer(args, status, WORLD))
+    ptx.store_release_sys(flag, _number(sequence), _pairs_with_peer(args, status, WORLD))
 
 
 @triton.jit
 def _await(
-    args: Arguments, ticket: tl.tensor, status: tl.tensor, flags: tl.constexpr, WORLD: tl.constexpr
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, flags: tl.constexpr, WORLD: tl.constexpr
 ) -> tl.tensor:
     peer, active = _lanes(status), _pairs_with_peer(args, status, WORLD)
     flag = _flag(args, flags, own_rank(args), peer)
-    return ptx.await_flag(status, active, flag, _number(ticket), peer, args.control, args.timeout_ns)
+    return ptx.await_flag(status, active, flag, _number(sequence), peer, args.control, args.timeout_ns)
 
 
 @triton.jit
 def agree(
-    args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """Returns once every peer has entered this call with the same signature. It orders no data."""
     if ptx.warp() == 0:
-        status = _check_signature(args, ticket, status, WORLD)
+        status = _check_signature(args, sequence, status, WORLD)
     status = ptx.sync_block(status)
     ptx.admit_next_kernel(ARCH)
     return status
@@ -165,28 +169,28 @@ def agree(
 
 @triton.jit
 def entry_barrier(
-    args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """What this block wrote before a barrier is visible after it to the same block of every rank."""
     status = ptx.sync_block(status)
     if ptx.warp() == 0:
-        _signal(args, ticket, status, layout.ENTRY_FLAGS, WORLD)
+        _signal(args, sequence, status, layout.ENTRY_FLAGS, WORLD)
         # Only now, or the signal's release would wait for these stores to be acknowledged.
-        announce(args, ticket, status, WORLD)
+        announce(args, sequence, status, WORLD)
         # First, because a peer with another grid may never signal this block.
-        status = _check_signature(args, ticket, status, WORLD)
-        status = _await(args, ticket, status, layout.ENTRY_FLAGS, WORLD)
+        status = _check_signature(args, sequence, status, WORLD)
+        status = _await(args, sequence, status, layout.ENTRY_FLAGS, WORLD)
     status = ptx.sync_block(status)
     ptx.admit_next_kernel(ARCH)
     return status
 
 
 @triton.jit
-def exit_barrier(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
+def exit_barrier(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> tl.tensor:
     status = ptx.sync_block(status)
     if ptx.warp() == 0:
-        _signal(args, ticket, status, layout.EXIT_FLAGS, WORLD)
-        status = _await(args, ticket, status, layout.EXIT_FLAGS, WORLD)
+        _signal(args, sequence, status, layout.EXIT_FLAGS, WORLD)
+        status = _await(args, sequence, status, layout.EXIT_FLAGS, WORLD)
     return ptx.sync_block(status)
 
 
@@ -243,23 +247,23 @@ def _escape_marker(vector: Vector) -> Vector:
 
 @triton.jit
 def send(
-    args: Arguments, ticket: tl.tensor, slot: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor,
+    args: Arguments, sequence: tl.tensor, slot: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor,
     WORLD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a vector at `offset` of this rank's slot in every peer's inbox. Slots are `slot` bytes apart."""
     escaped = _escape_marker(vector)
     for step in tl.static_range(1, WORLD):
-        inbox = _inbox(args, ticket, peer_after(args, step, WORLD))
+        inbox = _inbox(args, sequence, peer_after(args, step, WORLD))
         ptx.store_vector_relaxed_sys(at(inbox, own_rank(args) * slot + offset), escaped, mask)
 
 
 @triton.jit
 def receive(
-    args: Arguments, ticket: tl.tensor, status: tl.tensor, slot: tl.tensor, offset: tl.tensor, own: Vector,
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, slot: tl.tensor, offset: tl.tensor, own: Vector,
     mask: tl.tensor, WORLD: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Takes what every peer sent to `offset`. Returns the new status and one vector per rank."""
-    first = at(_inbox(args, ticket, own_rank(args)), offset)
+    first = at(_inbox(args, sequence, own_rank(args)), offset)
     addresses: tl.tuple = ()
     for peer in tl.static_range(WORLD):
         addresses = addresses + (at(first, peer * slot),)
@@ -269,23 +273,23 @@ def receive(
 
 
 @triton.jit
-def _fail(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
-    """Records the fault, seals the communicator, and has one block of the grid fill the result with NaN.
+def _fail(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
+    """Records the fault, poisons the communicator, and has one block of the grid fill the result with NaN.
 
-    A sealed call touches only the state and its own result, since all else may be unmapped by then.
+    A poisoned call touches only the state and its own result, since all else may be unmapped by then.
     """
     for peer in tl.static_range(WORLD):
         missed = status & (1 << layout.MISSING_SHIFT + peer)
         ptx.store_one_relaxed_sys(_record(args) + (layout.RECORD_MISSING + peer * 8), missed)
     tl.debug_barrier()
     fault = status % (1 << layout.MISSING_SHIFT)
-    one, recorded = tl.full((), 1, tl.uint64), (fault != 0) & (fault != layout.FAULT_SEALED)
+    one, recorded = tl.full((), 1, tl.uint64), (fault != 0) & (fault != layout.FAULT_POISONED)
     ptx.store_release_sys(at(_record(args), layout.RECORD_FAULTS + fault * 8), one, recorded)
     tl.debug_barrier()
-    counter, first_lane = args.state + layout.STATE_TICKET, _lanes(status) == 0
-    tl.atomic_or(_word(counter), layout.TICKET_SEALED, sem="relaxed", scope="gpu")
+    counter, first_lane = args.state + layout.STATE_SEQUENCE, _lanes(status) == 0
+    tl.atomic_or(_word(counter), layout.SEQUENCE_POISONED, sem="relaxed", scope="gpu")
     # The first block to claim this result for this launch fills it, unless an earlier chunk has.
-    claim = (args.result + 1) << layout.TAG_BITS | _number(ticket) % (1 << layout.TAG_BITS)
+    claim = (args.result + 1) << layout.TAG_BITS | _number(sequence) % (1 << layout.TAG_BITS)
     change = (
         tl.atomic_xchg(_word(args.state + layout.STATE_FILLER), claim, sem="relaxed", scope="gpu") ^ claim
     )
@@ -297,11 +301,11 @@ def _fail(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.const
 
 
 @triton.jit
-def leave(args: Arguments, ticket: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
+def leave(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
     if ptx.any_in_block(status):
-        _fail(args, ticket, status, WORLD)
+        _fail(args, sequence, status, WORLD)
     elif tl.num_programs(0) > 1:
         # The release lets a sibling that fails later overwrite this block's output with NaN.
-        ptx.decrement_release_gpu(args.state + layout.STATE_TICKET, _lanes(status) == 0)
+        ptx.decrement_release_gpu(args.state + layout.STATE_SEQUENCE, _lanes(status) == 0)
     else:
-        ptx.decrement_relaxed_gpu(args.state + layout.STATE_TICKET, _lanes(status) == 0)
+        ptx.decrement_relaxed_gpu(args.state + layout.STATE_SEQUENCE, _lanes(status) == 0)

@@ -33,7 +33,7 @@ def _peers_shards(
 def symmcomm_two_shot(
     args: Arguments, DTYPE: tl.constexpr, WORLD: tl.constexpr, THREADS: tl.constexpr, ARCH: tl.constexpr
 ) -> None:
-    ticket, status = sync.enter(args, THREADS, ARCH)
+    sequence, status = sync.enter(args, THREADS, ARCH)
     size, rank = args.bytes.to(tl.int32), sync.own_rank(args)
     shard, buffer = shard_bytes(size, WORLD), sync.buffer(args, rank)
     first, step, lanes = tiles(THREADS)
@@ -45,7 +45,7 @@ def symmcomm_two_shot(
             pieces = pieces + (load_tensor(args.source, size, offsets[i], masks[i]),)
         for i in tl.static_range(WORLD - 1):
             ptx.store_vector(at(buffer, offsets[i]), pieces[i], masks[i])
-    status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)
+    status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)
     for tile in range(first, shard, step):
         offset = rank * shard + tile + lanes
         mask = (tile + lanes < shard) & (status == 0) & (offset < size)
@@ -53,7 +53,7 @@ def symmcomm_two_shot(
         for i in tl.static_range(1, WORLD):
             ptx.store_vector(at(sync.buffer(args, sync.peer_after(args, i, WORLD)), offset), result, mask)
         store_tensor(args.target, size, offset, result, mask)
-    status = sync.exit_barrier(args, ticket, status, WORLD)
+    status = sync.exit_barrier(args, sequence, status, WORLD)
     for tile in range(first, shard, step):
         offsets, masks = _peers_shards(args, shard, tile + lanes, status, WORLD)
         results: tl.tuple = ()
@@ -61,4 +61,4 @@ def symmcomm_two_shot(
             results = results + (ptx.load_vector(at(buffer, offsets[i]), masks[i]),)
         for i in tl.static_range(WORLD - 1):
             store_tensor(args.target, size, offsets[i], results[i], masks[i])
-    sync.leave(args, ticket, status, WORLD)
+    sync.leave(args, sequence, status, WORLD)

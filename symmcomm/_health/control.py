@@ -58,7 +58,7 @@ class Control(Mapping):
             return self._words(self._offset(rank, field))[0]
 
         # Each flag is read before what it vouches for.
-        faults = self._set_words(self._offset(rank, layout.RECORD_FAULTS), layout.FAULT_SEALED)
+        faults = self._set_words(self._offset(rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
         left = bool(word(layout.RECORD_LEFT))
         return Record(
             call=word(layout.RECORD_CALL),
@@ -75,7 +75,7 @@ class Control(Mapping):
 
     def troubled(self) -> bool:
         """Whether any rank has raised the abort word, or a call of this rank has given up."""
-        faults = self._words(self._offset(self.rank, layout.RECORD_FAULTS), layout.FAULT_SEALED)
+        faults = self._words(self._offset(self.rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
         return bool(self._words(layout.CONTROL_ABORT)[0]) or any(faults)
 
     def raise_abort(self) -> None:

@@ -56,7 +56,7 @@ static bool fits_as_output(const Dense *source, const Dense *target) {
 
 static bool healthy(const Shortcut *self) {
     uint64_t trouble = atomic_load_explicit(self->abort, memory_order_relaxed);
-    for (int fault = 1; fault < SC_FAULT_SEALED; ++fault)
+    for (int fault = 1; fault < SC_FAULT_POISONED; ++fault)
         trouble |= atomic_load_explicit(self->faults + fault, memory_order_relaxed);
     return !trouble;
 }

@@ -266,7 +266,7 @@ def close_a_stalled_gpu(rank):
     work = comm.all_reduce(tensor, async_op=True)
     with (
         mock.patch.multiple(_pipeline, _GRACE_S=0.05, _STOP_S=0.05),
-        mock.patch.object(engine, "_SEAL_S", 0.05),
+        mock.patch.object(engine, "_POISON_S", 0.05),
     ):
         comm.close()
     faults.resume()

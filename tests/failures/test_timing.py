@@ -91,8 +91,10 @@ def skip_ahead(rank, kernels, target):
     else:
         from symmcomm._engines.cuda.driver import call, cu
 
-        ticket = torch.tensor([start << layout.TICKET_CALL_SHIFT])
-        call(cu.cuMemcpyHtoD, comm._pipeline.gpu.geometry.state + layout.STATE_TICKET, ticket.data_ptr(), 8)
+        sequence = torch.tensor([start << layout.SEQUENCE_CALL_SHIFT])
+        call(
+            cu.cuMemcpyHtoD, comm._pipeline.gpu.geometry.state + layout.STATE_SEQUENCE, sequence.data_ptr(), 8
+        )
         torch.cuda.synchronize()
     ever_changing_calls(rank, comm, kernels, 14, lag=0.003)
     assert control.own(layout.RECORD_CALL) == target + 8

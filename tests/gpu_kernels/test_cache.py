@@ -5,7 +5,7 @@ import tempfile
 from symmcomm._engines.cuda.cache import cached_kernel
 from symmcomm._engines.cuda.compiler import Variant
 
-SMALLEST = Variant("seal", "cuda", 0, 1, 32)
+SMALLEST = Variant("poison", "cuda", 0, 1, 32)
 
 
 def test_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ KERNELS = [
     for path in sorted((SOURCES / language).glob("*.[cp][uy]"))
     for name in re.findall(r"^(?:KERNEL\(|def symmcomm_)(\w+)", path.read_text(), re.MULTILINE)
 ]
-MOVERS = [(language, stem) for language, stem in KERNELS if stem not in ("handshake", "seal")]
+MOVERS = [(language, stem) for language, stem in KERNELS if stem not in ("handshake", "poison")]
 ALL_REDUCES = [(language, stem) for language, stem in KERNELS if stem.endswith("shot")]
 
 

@@ -30,7 +30,7 @@ from .streams import Streams, wait_until
 from .workspace import Workspace, granularity
 
 _OLDEST_ARCH = 80
-_SEAL_S = 2.0
+_POISON_S = 2.0
 _EARLIER_WORK_S = 60.0  # set-up waits at least this long for what the caller had queued
 _CAPTURE_ERRORS = range(900, 909)  # CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED to _WRONG_THREAD
 
@@ -65,8 +65,8 @@ class CudaEngine:
             self._own_stream: Any = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
         self.streams = Streams(self._index, self._launcher)
         self._workspace: Workspace | None = None
-        self._seal: _C.Prepared | None = None
-        self._sealed = False
+        self._poison: _C.Prepared | None = None
+        self._poisoned = False
 
     def describe(self) -> Device:
         return self._description
@@ -113,7 +113,7 @@ class CudaEngine:
         first = geometry.rank * len(variants) // geometry.world
         for variant in variants[first:] + variants[:first]:
             self._function(variant)
-        self._seal = self.pack(launches.seal(geometry))
+        self._poison = self.pack(launches.poison(geometry))
         # A failure fills outputs with PyTorch's kernel, and loading that then could wait for a stuck GPU.
         for dtype in PUSH_DTYPES:
             torch.empty(1024, dtype=dtype, device=self.device).fill_(torch.nan)
@@ -187,32 +187,32 @@ class CudaEngine:
 
     name_error = staticmethod(driver.error_name)
 
-    def seal(self, seconds: float) -> bool:
+    def poison(self, seconds: float) -> bool:
         """Keeps every later kernel away from shared memory. Says whether the earlier ones ended in time.
 
         Unlike `drain`, it sees a graph that is replaying on any stream.
         """
-        launch = self._seal
-        if launch is None or self._sealed:
+        launch = self._poison
+        if launch is None or self._poisoned:
             return True
 
         def idle() -> bool:
             if code := launch.run(0, 0, int(self._own_stream)):
                 raise DriverError("cuLaunchKernelEx", code)
             ran = wait_until(lambda: driver.finished(cu.cuStreamQuery, self._own_stream), seconds)
-            return ran and not self._control.own(layout.RECORD_TICKET) & layout.TICKET_RUNNING
+            return ran and not self._control.own(layout.RECORD_SEQUENCE) & layout.SEQUENCE_RUNNING
 
         try:
             with driver.current(self._index):
-                self._sealed = wait_until(idle, seconds)
+                self._poisoned = wait_until(idle, seconds)
         except DriverError:
-            self._sealed = bool(self.device_error())  # a broken context runs nothing more
-        return self._sealed
+            self._poisoned = bool(self.device_error())  # a broken context runs nothing more
+        return self._poisoned
 
     def close(self) -> None:
-        idle = self.seal(_SEAL_S)
+        idle = self.poison(_POISON_S)
         with contextlib.suppress(DriverError):
-            idle = idle and (self._seal is None or self.drain(_SEAL_S))
+            idle = idle and (self._poison is None or self.drain(_POISON_S))
         if not idle:
             # Freeing would wait for the device, or pull memory from under a kernel.
             log.warning("rank %d: the GPU may still be busy, so its workspace is kept", self._options.rank)

@@ -88,8 +88,8 @@ def handshake(geometry: Geometry, signature: int) -> Launch:
     )
 
 
-def seal(geometry: Geometry) -> Launch:
-    return Launch(Variant("seal", "cuda", 0, 1, 32), 1, _words(geometry))
+def poison(geometry: Geometry) -> Launch:
+    return Launch(Variant("poison", "cuda", 0, 1, 32), 1, _words(geometry))
 
 
 def collective(geometry: Geometry, call: Call, route: Route) -> list[Launch]:

@@ -96,7 +96,7 @@ class Workspace:
         )
 
     def free(self, keep_state: bool) -> None:
-        """With `keep_state`, a late graph replay still finds its sealed ticket."""
+        """With `keep_state`, a late graph replay still finds its poisoned sequence word."""
         if self._state and not keep_state:
             self._undo.append((cu.cuMemFree, self._state))
         self._state = 0

@@ -57,17 +57,17 @@ def _reverse_blocks_after(cuda: str, triton: str) -> tuple[Replacements, Replace
     )
 
 
-_ENTRY = "call.entry_barrier();", "status = sync.entry_barrier(args, ticket, status, WORLD, ARCH)"
-_EXIT = "call.exit_barrier();", "status = sync.exit_barrier(args, ticket, status, WORLD)"
-_AGREE = "call.agree();", "status = sync.agree(args, ticket, status, WORLD, ARCH)"
-_PARITY = "kind + u32(number) % 2", "SCATTER_REGION + _number(ticket) % 2"
+_ENTRY = "call.entry_barrier();", "status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)"
+_EXIT = "call.exit_barrier();", "status = sync.exit_barrier(args, sequence, status, WORLD)"
+_AGREE = "call.agree();", "status = sync.agree(args, sequence, status, WORLD, ARCH)"
+_PARITY = "kind + u32(number) % 2", "SCATTER_REGION + _number(sequence) % 2"
 _WAIT = "griddepcontrol.wait;"
 
 EDITS = {
     "no-entry-barrier": Edit(  # the signatures are still exchanged
         _has_barriers,
         (("", _ENTRY[0], f"call.announce(); {_AGREE[0]}"),),
-        (("", _ENTRY[1], f"sync.announce(args, ticket, status, WORLD)\n    {_AGREE[1]}"),),
+        (("", _ENTRY[1], f"sync.announce(args, sequence, status, WORLD)\n    {_AGREE[1]}"),),
     ),
     "no-exit-barrier": Edit(_has_barriers, (("", _EXIT[0], ""),), (("", _EXIT[1], ""),)),
     "release-relaxed": Edit(_has_barriers, *_in_ptx("st.release.sys", "st.relaxed.sys")),
@@ -83,8 +83,8 @@ EDITS = {
     ),
     "counter-frozen": Edit(
         _is_collective,
-        (("sync.cuh", "number = (taken >> SC_TICKET_CALL_SHIFT) + 1;", "number = 1;"),),
-        (("sync.py", "(ticket >> layout.TICKET_CALL_SHIFT) + 1", "ticket * 0 + 1"),),
+        (("sync.cuh", "number = (taken >> SC_SEQUENCE_CALL_SHIFT) + 1;", "number = 1;"),),
+        (("sync.py", "(sequence >> layout.SEQUENCE_CALL_SHIFT) + 1", "sequence * 0 + 1"),),
     ),
     "ownership-changes": Edit(_has_barriers, *_reverse_blocks_after(*_ENTRY)),
     "push-ownership-changes": Edit(_pushes_in_place, *_reverse_blocks_after(*_AGREE)),
@@ -132,7 +132,7 @@ EDITS = {
         (("sync.py", "layout.ESCAPED_MARKER", "layout.MARKER"),),
     ),
     "access-before-grid-wait": Edit(
-        lambda kernel: kernel.stem != "seal",
+        lambda kernel: kernel.stem != "poison",
         (("", ") {\n    Call call(args);", ") {\n    load_relaxed_sys(ARG(STATE));\n    Call call(args);"),),
         (
             (
@@ -142,8 +142,8 @@ EDITS = {
             ),
         ),
     ),
-    "seal-before-grid-wait": Edit(
-        lambda kernel: kernel.stem == "seal", (("ptx.cuh", _WAIT, ""),), (), scenario="sealed"
+    "poison-before-grid-wait": Edit(
+        lambda kernel: kernel.stem == "poison", (("ptx.cuh", _WAIT, ""),), (), scenario="poisoned"
     ),
     "abort-ignored": Edit(
         _stands_for_all,
@@ -169,11 +169,11 @@ EDITS = {
         (("sync.py", "layout.FAULT_OVERLAP", "0"),),
         scenario="overlapping",
     ),
-    "seal-ignored": Edit(
+    "poison-ignored": Edit(
         _stands_for_all,
-        (("sync.cuh", "if (taken & SC_TICKET_SEALED)", "if (false)"),),
-        (("sync.py", "low & layout.TICKET_SEALED != 0", "low & 0 != 0"),),
-        scenario="sealed",
+        (("sync.cuh", "if (taken & SC_SEQUENCE_POISONED)", "if (false)"),),
+        (("sync.py", "low & layout.SEQUENCE_POISONED != 0", "low & 0 != 0"),),
+        scenario="poisoned",
     ),
     "siblings-not-acquired": Edit(  # so the NaN fill is not ordered after another block's output
         _stands_for_all, *_in_ptx("ld.acquire.gpu", "ld.relaxed.gpu"), scenario="frozen"

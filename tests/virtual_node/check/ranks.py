@@ -99,8 +99,8 @@ class Ranks:
 
     def _geometry(self, rank: int, region: int) -> Geometry:
         state = self.machine.allocate(f"rank {rank}'s state", rank, layout.STATE_BYTES)
-        ticket = self.setup.calls_before << layout.TICKET_CALL_SHIFT + 8 * layout.STATE_TICKET
-        self.machine.initialise(state, ticket.to_bytes(layout.STATE_BYTES, "little"))
+        sequence = self.setup.calls_before << layout.SEQUENCE_CALL_SHIFT + 8 * layout.STATE_SEQUENCE
+        self.machine.initialise(state, sequence.to_bytes(layout.STATE_BYTES, "little"))
         return Geometry(
             rank=rank,
             world=self.setup.world,
@@ -173,10 +173,10 @@ class Ranks:
             stream, f"{name} ({variant})", self._load(variant), grid, words.tobytes(), dependent
         )
 
-    def seal(self, rank: int) -> None:
+    def poison(self, rank: int) -> None:
         """On a stream of its own, as `close()` does."""
         stream = self.machine.stream(rank, 1 << 20)
-        self._launch(stream, f"rank {rank}, closing", launches.seal(self._geometries[rank]))
+        self._launch(stream, f"rank {rank}, closing", launches.poison(self._geometries[rank]))
 
     def unmap_shared_memory(self) -> None:
         for address in (*self._workspaces, self._control):
@@ -189,7 +189,7 @@ class Ranks:
         return self.machine.word(self._control + layout.CONTROL_RECORDS + rank * layout.RECORD_BYTES + field)
 
     def faults(self, rank: int) -> set[int]:
-        faults = range(layout.FAULT_SEALED + 1)
+        faults = range(layout.FAULT_POISONED + 1)
         return {fault for fault in faults if self.recorded(rank, layout.RECORD_FAULTS + 8 * fault)}
 
     def missing(self, rank: int) -> set[int]:

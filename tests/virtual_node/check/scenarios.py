@@ -74,13 +74,13 @@ class Stage:
             if outcome.succeeded() and outcome.request.call.elements:
                 raise Finding("wrong result", f"{outcome.name} did not fail: {outcome.request}")
 
-    def expect_success_then_nan(self, outcomes: Sequence[Outcome], fault: int, sealed: int = -1) -> bool:
+    def expect_success_then_nan(self, outcomes: Sequence[Outcome], fault: int, poisoned: int = -1) -> bool:
         """Each rank's calls are right until one fails, which it records. Returns whether any rank did."""
         for rank in self.ranks.all:
             own = [outcome for outcome in outcomes if outcome.rank == rank]
             good = next((index for index, outcome in enumerate(own) if not outcome.succeeded()), len(own))
             self.expect_nan(own[good:])
-            if rank == sealed or not own[0].request.call.elements:
+            if rank == poisoned or not own[0].request.call.elements:
                 self.expect_faults(rank, set(), {fault})
             else:
                 self.expect_faults(rank, {fault} if own[good:] else set())
@@ -160,7 +160,7 @@ def mismatched(stage: Stage) -> bool:
     outcomes += stage.ranks.call(stage.other())
     stage.ranks.machine.run()
     stage.expect_faults(stage.victim, {layout.FAULT_MISMATCH})
-    # As its host now would. A block may be waiting for one whose sibling failed first and sealed it out.
+    # As its host now would. A block may be waiting for one whose sibling failed first and poisoned it out.
     stage.ranks.raise_abort()
     stage.finish_in_time()
     stage.expect_nan(outcomes)
@@ -169,20 +169,22 @@ def mismatched(stage: Stage) -> bool:
     return True
 
 
-def sealed(stage: Stage) -> bool:
+def poisoned(stage: Stage) -> bool:
     """A rank closes in mid-call. Then all do, shared memory goes, and a graph is replayed too late."""
     ranks, machine = stage.ranks, stage.ranks.machine
     outcomes = stage.run_into_call(stage.subject())
     ranks.raise_abort()
-    ranks.seal(stage.victim)
+    ranks.poison(stage.victim)
     stage.finish_in_time()
-    interrupted = stage.expect_success_then_nan(outcomes, layout.FAULT_STOPPED, sealed=stage.victim)
+    interrupted = stage.expect_success_then_nan(outcomes, layout.FAULT_STOPPED, poisoned=stage.victim)
     for rank in stage.survivors:
-        ranks.seal(rank)
+        ranks.poison(rank)
     machine.finish()
     for rank in stage.survivors:
-        if not (ticket := ranks.recorded(rank, layout.RECORD_TICKET)) or ticket & layout.TICKET_BUSY:
-            raise Finding("wrong fault", f"rank {rank} is idle, and its seal reports the ticket {ticket:#x}")
+        if not (sequence := ranks.recorded(rank, layout.RECORD_SEQUENCE)) or sequence & layout.SEQUENCE_BUSY:
+            raise Finding(
+                "wrong fault", f"rank {rank} is idle, and its poison reports the sequence word {sequence:#x}"
+            )
     ranks.unmap_shared_memory()
     outcomes = ranks.call(stage.subject())
     machine.finish()
@@ -228,6 +230,6 @@ SCENARIOS = {
     "absent": Scenario(absent, _SHORT_TIMEOUT_NS),
     # Ranks that disagree on the size push to overlapping slots, which nobody will read.
     "mismatched": Scenario(mismatched, rules=Rules(stores_ordered=False)),
-    "sealed": Scenario(sealed),
+    "poisoned": Scenario(poisoned),
     "overlapping": Scenario(overlapping),
 }

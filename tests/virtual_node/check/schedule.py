@@ -25,8 +25,8 @@ _CALLS_BEFORE = (0, 0, (1 << layout.TAG_BITS) - 3, (1 << 32) - 3)
 
 
 def callable_kernels() -> list[Kernel]:
-    """All but `seal`, which only closing launches."""
-    return [kernel for kernel in kernels.shipped() if kernel.stem != "seal"]
+    """All but `poison`, which only closing launches."""
+    return [kernel for kernel in kernels.shipped() if kernel.stem != "poison"]
 
 
 @functools.cache
@@ -83,7 +83,7 @@ class Schedule:
         setup = Setup(
             self.world, arch, slot_bytes, max_blocks, scenario.timeout_ns, rng.choice(_CALLS_BEFORE)
         )
-        subject = collective_kernels()[0] if self.kernel.stem == "seal" else self.kernel
+        subject = collective_kernels()[0] if self.kernel.stem == "poison" else self.kernel
         others = [subject] if self.edit else collective_kernels()
 
         def draw(kernel: Kernel) -> Request:
