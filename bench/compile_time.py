@@ -13,14 +13,15 @@ import sys
 import tempfile
 import time
 
-from symmcomm._cli.processes import run_forked
 from symmcomm._dispatch.choose import Policy
 from symmcomm._dispatch.table import Hardware, default_table
+from symmcomm._rendezvous import self_test
+
+from symmcomm._cli.processes import run_forked
 from symmcomm._engines.cuda import launches
 from symmcomm._engines.cuda.cache import cached_kernel
 from symmcomm._engines.cuda.compiler import Variant
 from symmcomm._engines.cuda.workspace import _DEFAULT_BYTES
-from symmcomm._rendezvous import self_test
 
 COLD_LIMIT_S, CACHED_LIMIT_S = 10.0, 0.5
 

@@ -26,10 +26,10 @@ def statements() -> tuple[dict[str, str], dict[str, Any]]:
     import torch
     import torch.distributed as dist
     from cuda.bindings import driver
-
-    import symmcomm
     from symmcomm._dispatch.calls import Call
     from symmcomm._dispatch.choose import choose
+
+    import symmcomm
     from symmcomm._engines.cuda import launches
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

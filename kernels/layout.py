@@ -4,20 +4,14 @@ C and CUDA receive each upper-case integer here as the macro `SC_<NAME>`. The bu
 on its own, so it imports nothing.
 """
 
-# --- Call signature: one 64-bit word that tells peers what this rank was asked to do. ---
+TAG_BITS = 12  # a signature's low bits, where the engine puts those of the call's number
 
-TAG_BITS = 12  # the low bits of the call number; the engine adds them
-COLLECTIVE_SHIFT = 12
-ALGORITHM_SHIFT = 15
-OP_SHIFT = 18
-DTYPE_SHIFT = 22
-COUNT_SHIFT = 28
-
-ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE_RMSNORM, ALL_REDUCE_COALESCED = range(5)
-# HANDSHAKE exchanges signatures and nothing else: it precedes a fallback call.
-HANDSHAKE, ONE_SHOT, TWO_SHOT, PUSH_ONE_SHOT, PUSH_TWO_SHOT = range(5)
 SUM, AVG, MAX, MIN = range(4)
-FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, INT64 = range(6)
+# BYTES is for kernels that only move data, and take any address and length.
+FLOAT32, FLOAT16, BFLOAT16, FLOAT64, INT32, INT64, BYTES = range(7)
+
+# A buffer's shape: that of one rank's piece, every rank's piece along dimension 0, or a piece's last row.
+SHAPE_PIECE, SHAPE_WHOLE, SHAPE_ROW = range(3)
 
 MAX_CPU_RANKS = 64
 MAX_GPU_RANKS = 8
@@ -27,24 +21,36 @@ MAX_GPU_RANKS = 8
 CONTROL_ABORT = 0  # non-zero tells every wait to give up; only host threads write it
 CONTROL_VERDICT = 8  # 1 + the rank whose verdict won
 CONTROL_RECORDS = 128  # one record per rank, written by that rank alone
-RECORD_BYTES = 4096
+RECORD_BYTES = 5120
 
 RECORD_CALL = 0  # the last call entered, counted from 1
 RECORD_SIGNATURE = 8  # that call's signature
 RECORD_DONE = 16  # the last call completed; a GPU rank sets it only when it leaves
 RECORD_SEQUENCE = 24  # a GPU rank's sequence word, as the poison kernel found it
+RECORD_TESTS = 32  # how many of its calls were self-tests, which users do not count
+RECORD_CLOCK = 64  # nanoseconds for which a GPU rank's process has run; it stands while that is stopped
+RECORD_TIMEOUT = 72  # in nanoseconds, for the calls that have none of their own
+RECORD_EXPIRED = 80  # the own timeout, or 0, of the call that timed out
 RECORD_LEFT = 128  # non-zero once the rank has closed in good order
 RECORD_DEVICE_ERROR = 136  # the driver's error code
+RECORD_REFUSED = 144  # 1 + the number of calls that the rank had accepted when it last refused one
+RECORD_NOTED = 152  # the signature that RECORD_CALL_NOTE is about
 RECORD_FAULTS = 192  # word [fault] is 1 once a call of this rank gave up for that reason
 RECORD_MISSING = 256  # word [peer] is 1 if it was waiting for that peer at the time
-RECORD_VERDICT = 1024  # this rank's proposed verdict, up to the end of the record
+RECORD_CALL_NOTE = 768  # text: the size of its last call, where the signature holds only a digest
+RECORD_REASON_NOTE = 1024  # text: why it aborted
+NOTE_BYTES = 256
+RECORD_VERDICT = 1280  # this rank's proposed verdict, up to the end of the record
+
+CLOCK_STEP_NS = 50_000_000  # the most by which a wait's clock advances at once; a longer gap is a suspension
 
 FAULT_TIMEOUT = 1
 FAULT_MISMATCH = 2
 FAULT_STOPPED = 3  # saw the abort word
 FAULT_OVERLAP = 4  # another call of this rank was still running
 FAULT_INTERRUPTED = 5  # a signal handler raised
-FAULT_POISONED = 6  # the communicator had already failed or closed; never recorded
+FAULT_WRONG = 6  # a kernel failed its self-test
+FAULT_POISONED = 7  # the communicator had already failed or closed; never recorded
 MISSING_SHIFT = 8  # a Triton lane keeps the peers it missed above its fault, in one word
 
 # --- GPU state: two words of device memory that only this rank's kernels touch. ---
@@ -91,20 +97,26 @@ ARGUMENTS = (
     "stride",  # bytes between pieces (all_gather, reduce_scatter) or rows (RMSNorm)
     "result",  # the whole call's output, which a failure fills with NaN
     "result_bytes",
+    "nan_byte",  # that fills a result of one-byte elements; wider ones get all ones
     "continues",  # 1 in every launch of a chunked call but the first
     "signature",
     "op",
+    "root",  # the one rank that sends, where the collective has one
     "rank",
     "workspaces",  # rank 0's; the others follow at a fixed distance
     "workspace_bytes",
     "region_bytes",
     "state",
     "control",
-    "timeout_ns",
+    "timeout_ns",  # this call's own, or 0 for the record's
 )
 ARGUMENT_COUNT = len(ARGUMENTS)
 NORM_ARGUMENTS = ("residual", "weight", "new_residual", "eps")  # follow ARGUMENTS; eps as fp32 bits
 MAX_SEGMENTS = 64  # tensors in one batch launch; (address, bytes, end) triples follow ARGUMENTS
+
+
+def record_offset(rank: int, field: int = 0) -> int:
+    return CONTROL_RECORDS + rank * RECORD_BYTES + field
 
 
 def macros() -> dict[str, int]:

@@ -6,10 +6,11 @@ from pkgutil import extend_path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ._base.version import __version__ as __version__
+
 if TYPE_CHECKING:
-    from ._communicator import Communicator
-    from ._dispatch.choose import Plan
-    from ._errors import (
+    from ._api import Communicator, Plan, all_reduce, get_communicator
+    from .errors import (
         AbortedError,
         CollectiveError,
         CollectiveTimeoutError,
@@ -17,10 +18,7 @@ if TYPE_CHECKING:
         PeerLostError,
         RankState,
     )
-    from ._shared import get_communicator
-    from .all_reduce import all_reduce
 
-__version__ = "0.1.0"
 __all__ = [
     "AbortedError",
     "CollectiveError",
@@ -37,12 +35,9 @@ __all__ = [
 # Lets a checkout that shadows an installed copy still find the compiled extension.
 __path__ = extend_path(__path__, __name__)
 
-_HOMES = dict.fromkeys(__all__, "._errors") | {
-    "Communicator": "._communicator",
-    "Plan": "._dispatch.choose",
-    "all_reduce": ".all_reduce",
-    "get_communicator": "._shared",
-}
+_HOMES = dict.fromkeys(__all__, ".errors") | dict.fromkeys(
+    ("Communicator", "Plan", "all_reduce", "get_communicator"), "._api"
+)
 
 
 class _Package(ModuleType):
@@ -59,8 +54,8 @@ class _Package(ModuleType):
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return importlib.import_module(".nn", __name__)
+    if name in ("errors", "nn"):
+        return importlib.import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)

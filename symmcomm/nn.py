@@ -16,9 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter, functional
 
-from ._communicator import Communicator
-from ._integrations.ops import handle_of, resolve
-from ._options import resolve_group
+from ._api import Communicator
+from ._api.internal import handle_of, is_tracing, resolve, resolve_group
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding"]
 
@@ -174,6 +173,8 @@ class _Sharded(torch.nn.Module):
     def _sum(self, partial: Tensor) -> Tensor:
         if partial.requires_grad or torch.compiler.is_compiling():
             return _Sum.apply(partial, self._place)
+        if is_tracing():
+            return self._place.sum(partial)
         # Decoding: in place, and with none of the dispatcher's overhead.
         return resolve(self._place.handle, partial.device).all_reduce(partial)
 

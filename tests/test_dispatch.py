@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from symmcomm._dispatch.calls import Call, describe
 from symmcomm._dispatch.choose import Policy, choose
 from symmcomm._dispatch.table import KIB, MIB, Hardware, default_table

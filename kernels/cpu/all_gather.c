@@ -1,25 +1,26 @@
 /* All-gather in one step per chunk.
  *
- * 1. Copy the chunk into this rank's outbox.
- * 2. Step.
- * 3. Copy every rank's chunk into that rank's piece of the target.
+ * 1. Send: copy the chunk into this rank's outbox.
+ * 2. Receive: copy every rank's chunk into that rank's piece of the target.
  *
  * Each rank reads (W - 1) N bytes from its peers, for pieces of N bytes. */
 #include "reduce.h"
-#include "sync.h"
+#include "state.h"
 
-int sc_all_gather(sc_engine *engine, const sc_call *call, const char *source, char *target, size_t bytes) {
-    (void)call;
-    for (size_t done = 0; done < bytes; done += engine->data_bytes) {
-        size_t chunk = smaller(bytes - done, engine->data_bytes);
-        sc_copy(outbox(engine)->data, source + done, chunk);
-        int fault = sc_step(engine);
-        if (fault) return fault;
-        for (int peer = 0; peer < engine->world; peer++) {
-            const char *from = peer == engine->rank ? source + done : inbox(engine, peer)->data;
-            char *to = target + (size_t)peer * bytes + done;
-            if (to != from) sc_copy(to, from, chunk);
-        }
-    }
-    return 0;
+static void send(sc_engine *engine, UNUSED const sc_call *call, const sc_message *message, size_t turn) {
+    sc_span chunk = chunk_of(message, engine->data_bytes, turn);
+    sc_copy(payload(outbox(engine), message), message->source + chunk.start, chunk.bytes);
 }
+
+static bool receive(sc_engine *engine, UNUSED const sc_call *call, const sc_message *message, size_t turn) {
+    sc_span chunk = chunk_of(message, engine->data_bytes, turn);
+    for (int peer = 0; peer < engine->world; peer++) {
+        const char *own = message->source + chunk.start;
+        const char *from = peer == engine->rank ? own : payload(inbox(engine, peer), message);
+        char *to = message->target + (size_t)peer * message->bytes + chunk.start;
+        if (to != from) sc_copy(to, from, chunk.bytes);
+    }
+    return more_after(message, chunk);
+}
+
+KERNEL(all_gather)

@@ -1,8 +1,7 @@
-/* Lays out the segments, numbers and records each call, and hands it to its algorithm. */
+/* Lays out the segments, numbers and records each call, and takes its kernel through its turns. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "reduce.h"
 #include "sync.h"
 
 enum {
@@ -35,7 +34,6 @@ sc_engine *sc_open(int rank, int world, void *const *segments, size_t segment_by
     engine->world = world;
     engine->slot_bytes = slot_bytes(world, segment_bytes);
     engine->data_bytes = engine->slot_bytes * (size_t)world;
-    engine->timeout_ns = UINT64_MAX;
     engine->control = control;
     engine->record = engine->control + SC_CONTROL_RECORDS + (size_t)rank * SC_RECORD_BYTES;
     for (int peer = 0; peer < world; peer++) {
@@ -51,36 +49,62 @@ sc_engine *sc_open(int rank, int world, void *const *segments, size_t segment_by
 
 void sc_close(sc_engine *engine) { free(engine); }
 
-void sc_set_timeout(sc_engine *engine, uint64_t timeout_ns) { engine->timeout_ns = timeout_ns; }
+static const sc_kernel *kernels;
 
-static sc_algorithm *algorithm_of(const sc_call *call) {
-    if (call->collective == SC_ALL_GATHER) return sc_all_gather;
-    if (call->collective == SC_REDUCE_SCATTER) return sc_reduce_scatter;
-    return call->algorithm == SC_TWO_SHOT ? sc_two_shot : sc_one_shot;
+void sc_add_kernel(sc_kernel *kernel) {
+    kernel->next = kernels;
+    kernels = kernel;
 }
 
-int sc_run(sc_engine *engine, const sc_call *call, const void *source, void *target, sc_host *host) {
-    char *record = engine->record;
-    uint64_t number = atomic_load_explicit(word_at(record, SC_RECORD_CALL), memory_order_relaxed) + 1;
+const sc_kernel *sc_find_kernel(const char *stem) {
+    const sc_kernel *kernel = kernels;
+    while (kernel && strcmp(kernel->stem, stem)) kernel = kernel->next;
+    return kernel;
+}
+
+static uint64_t call_number(const sc_engine *engine) {
+    return atomic_load_explicit(word_at(engine->record, SC_RECORD_CALL), memory_order_relaxed);
+}
+
+static void enter(sc_engine *engine, const sc_call *call) {
+    uint64_t number = call_number(engine) + 1;
     engine->signature = call->signature | number % (1 << SC_TAG_BITS);
+    engine->message = engine->turn = 0;
+    atomic_store_explicit(word_at(engine->record, SC_RECORD_SIGNATURE), engine->signature, memory_order_relaxed);
+    atomic_store_explicit(word_at(engine->record, SC_RECORD_CALL), number, memory_order_release);
+}
+
+int sc_wait(sc_engine *engine, sc_host *host) {
     engine->host = host;
-    atomic_store_explicit(word_at(record, SC_RECORD_SIGNATURE), engine->signature, memory_order_relaxed);
-    atomic_store_explicit(word_at(record, SC_RECORD_CALL), number, memory_order_release);
-
-    /* A handshake may stand for a dtype that the engine does not know. */
-    bool moves_data = call->algorithm != SC_HANDSHAKE && call->count;
-    size_t bytes = moves_data ? call->count * element_bytes(call->dtype) : 0;
-    if (bytes * (size_t)engine->world > 2 * BRIEF_BYTES) host->will_block(host);
-    int fault = moves_data ? algorithm_of(call)(engine, call, source, target, bytes) : sc_step(engine);
-    if (!fault) {
-        atomic_store_explicit(word_at(record, SC_RECORD_DONE), number, memory_order_release);
-        return 0;
-    }
-
-    atomic_store_explicit(word_at(record, SC_RECORD_FAULTS) + fault, 1, memory_order_release);
-    if (target && call->count && call->dtype <= SC_INT64) {
-        size_t pieces = call->collective == SC_ALL_GATHER ? (size_t)engine->world : 1;
-        memset(target, 0xFF, pieces * call->count * element_bytes(call->dtype));
-    }
+    int fault = sc_await_step(engine);
+    if (fault == SC_FAULT_TIMEOUT)
+        atomic_store_explicit(word_at(engine->record, SC_RECORD_EXPIRED), host->timeout_ns, memory_order_relaxed);
+    if (fault > 0) atomic_store_explicit(word_at(engine->record, SC_RECORD_FAULTS) + fault, 1, memory_order_release);
     return fault;
+}
+
+static int take_turns(sc_engine *engine, const sc_call *call, const sc_message *message, sc_host *host) {
+    if (message->bytes * (size_t)engine->world > 2 * BRIEF_BYTES) host->will_block(host);
+    do {
+        if (!engine->suspended) {
+            call->kernel->send(engine, call, message, engine->turn);
+            sc_post_step(engine);
+        }
+        int fault = sc_wait(engine, host);
+        engine->suspended = fault == SC_SUSPENDED;
+        if (fault) return fault;
+    } while (call->kernel->receive(engine, call, message, engine->turn++));
+    return 0;
+}
+
+int sc_run(sc_engine *engine, const sc_call *call, const sc_message *messages, size_t count, sc_host *host) {
+    if (!engine->suspended) enter(engine, call);
+    for (; engine->message < count; engine->message++, engine->turn = 0) {
+        int fault = take_turns(engine, call, &messages[engine->message], host);
+        for (size_t i = 0; fault > 0 && i < count; i++)
+            if (messages[i].target_bytes) memset(messages[i].target, 0xFF, messages[i].target_bytes);
+        if (fault) return fault;
+    }
+    atomic_store_explicit(word_at(engine->record, SC_RECORD_DONE), call_number(engine), memory_order_release);
+    return 0;
 }

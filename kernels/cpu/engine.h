@@ -8,15 +8,24 @@
 #include <stdint.h>
 
 typedef struct sc_engine sc_engine;
+typedef struct sc_kernel sc_kernel;
 
 typedef struct {
     uint64_t signature; /* with a zero tag */
-    size_t count;       /* elements of one rank's piece: the input of all_gather, the output of reduce_scatter */
-    int collective;     /* SC_ALL_REDUCE, SC_ALL_GATHER or SC_REDUCE_SCATTER */
-    int algorithm;      /* SC_HANDSHAKE, SC_ONE_SHOT or SC_TWO_SHOT; the last two differ for all_reduce only */
-    int dtype;
+    const sc_kernel *kernel;
+    int dtype; /* these two matter to kernels that reduce */
     int op;
+    int root; /* the one rank that sends, where the collective has one */
 } sc_call;
+
+/* A call has one message, and a batch one for each tensor. `source` and `target` are contiguous and aligned
+ * to their element. They are disjoint, or the same buffer, or one is this rank's piece of the other. */
+typedef struct {
+    const char *source;
+    char *target;
+    size_t bytes;        /* of one rank's piece: the input of all_gather, the output of reduce_scatter */
+    size_t target_bytes; /* which a failure fills with NaN */
+} sc_message;
 
 /* How a call shares its thread with the program that made it. */
 typedef struct sc_host {
@@ -24,7 +33,11 @@ typedef struct sc_host {
     void (*will_block)(struct sc_host *);
     /* Asked every few tens of milliseconds of waiting, after will_block. True ends the call. */
     bool (*interrupted)(struct sc_host *);
+    uint64_t timeout_ns; /* this call's own, or 0 for the one in this rank's record */
+    bool impatient;      /* a wait that is not over in a moment suspends the call */
 } sc_host;
+
+enum { SC_SUSPENDED = -1 };
 
 /* The size of each rank's shared segment: at most `workspace_bytes`, or the default if that is 0.
  * Returns 0 if `workspace_bytes` is too small. */
@@ -33,12 +46,16 @@ size_t sc_segment_bytes(int world, size_t workspace_bytes);
 /* `segments` holds every rank's zeroed segment. Returns NULL when out of memory. */
 sc_engine *sc_open(int rank, int world, void *const *segments, size_t segment_bytes, void *control);
 void sc_close(sc_engine *engine);
-void sc_set_timeout(sc_engine *engine, uint64_t timeout_ns);
 
-/* Runs one call; `source` and `target` are contiguous and aligned to their element. They are
- * disjoint, or the same buffer, or one is this rank's piece of the other.
- * Returns 0, or an SC_FAULT_* code after recording it and filling `target` with NaN. */
-int sc_run(sc_engine *engine, const sc_call *call, const void *source, void *target, sc_host *host);
+/* The kernel in the file of that name, or NULL. */
+const sc_kernel *sc_find_kernel(const char *stem);
+
+/* Runs one call of at least one message, or goes on with the same call if it is suspended.
+ * Returns 0, SC_SUSPENDED, or an SC_FAULT_* code after recording it and filling the targets with NaN. */
+int sc_run(sc_engine *engine, const sc_call *call, const sc_message *messages, size_t count, sc_host *host);
+
+/* Waits for the peers that a suspended call needs, and touches no message. Returns 0 or a recorded fault. */
+int sc_wait(sc_engine *engine, sc_host *host);
 
 /* The name of the vector code in use, such as "avx2". */
 const char *sc_vector_path(void);

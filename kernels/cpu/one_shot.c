@@ -1,24 +1,24 @@
 /* All-reduce in one step per chunk, for small messages.
  *
- * 1. Copy the chunk into this rank's outbox.
- * 2. Step.
- * 3. Reduce every peer's copy and this rank's own input into the target.
+ * 1. Send: copy the chunk into this rank's outbox.
+ * 2. Receive: reduce every peer's copy and this rank's own input into the target.
  *
  * Each rank reads (W - 1) N bytes from its peers. */
 #include "reduce.h"
-#include "sync.h"
+#include "state.h"
 
-int sc_one_shot(sc_engine *engine, const sc_call *call, const char *source, char *target, size_t bytes) {
-    size_t place = bytes <= NOTE_BYTES ? offsetof(sc_mailbox, note) : offsetof(sc_mailbox, data);
-    const char *inputs[SC_MAX_CPU_RANKS];
-    for (size_t done = 0; done < bytes; done += engine->data_bytes) {
-        size_t chunk = smaller(bytes - done, engine->data_bytes);
-        sc_copy((char *)outbox(engine) + place, source + done, chunk);
-        int fault = sc_step(engine);
-        if (fault) return fault;
-        for (int peer = 0; peer < engine->world; peer++) inputs[peer] = (char *)inbox(engine, peer) + place;
-        inputs[engine->rank] = source + done;
-        sc_reduce(call, inputs, engine->world, chunk, target + done, NULL);
-    }
-    return 0;
+static void send(sc_engine *engine, UNUSED const sc_call *call, const sc_message *message, size_t turn) {
+    sc_span chunk = chunk_of(message, engine->data_bytes, turn);
+    sc_copy(payload(outbox(engine), message), message->source + chunk.start, chunk.bytes);
 }
+
+static bool receive(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
+    sc_span chunk = chunk_of(message, engine->data_bytes, turn);
+    const char *inputs[SC_MAX_CPU_RANKS];
+    for (int peer = 0; peer < engine->world; peer++) inputs[peer] = payload(inbox(engine, peer), message);
+    inputs[engine->rank] = message->source + chunk.start;
+    sc_reduce(call, inputs, engine->world, chunk.bytes, message->target + chunk.start, NULL);
+    return more_after(message, chunk);
+}
+
+KERNEL(one_shot)

@@ -1,10 +1,10 @@
-/* What the engine's files share: the layout of a segment, one rank's state and the algorithms.
+/* What the engine's files share: the layout of a segment, one rank's state, and what a kernel is.
  *
  * A segment is a doorbell and two mailboxes. Step s uses mailbox s % 2 of every rank.
  *
  * Two ranks instead have one mailbox each, and swap them at every step. A rank then writes to lines
  * that it has just read, so they are already in its cache, which halves the traffic between cores.
- * So an algorithm must be done with a part of an inbox before it writes that part of its outbox. */
+ * So a kernel must be done with a part of an inbox before it writes that part of its outbox. */
 #ifndef SYMMCOMM_STATE_H
 #define SYMMCOMM_STATE_H
 
@@ -39,8 +39,9 @@ struct sc_engine {
     size_t slot_bytes; /* the part of that for one peer */
     uint64_t step;     /* the last step this rank posted */
     uint64_t signature;
-    uint64_t timeout_ns;
     uint64_t wary_until_ns; /* waits do not yield before then */
+    bool suspended; /* in that step, which is turn `turn` of message `message` */
+    size_t message, turn;
     sc_host *host;
     char *control;
     char *record;
@@ -64,8 +65,41 @@ static inline sc_mailbox *inbox(const sc_engine *engine, int peer) {
 
 static inline size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
-/* `bytes` is the size of one rank's piece, and not 0. Returns 0 or a fault. */
-typedef int sc_algorithm(sc_engine *engine, const sc_call *call, const char *source, char *target, size_t bytes);
-sc_algorithm sc_one_shot, sc_two_shot, sc_all_gather, sc_reduce_scatter;
+typedef struct {
+    size_t start;
+    size_t bytes;
+} sc_span;
+
+static inline sc_span chunk_of(const sc_message *message, size_t chunk_bytes, size_t turn) {
+    return (sc_span){turn * chunk_bytes, smaller(message->bytes - turn * chunk_bytes, chunk_bytes)};
+}
+
+static inline bool more_after(const sc_message *message, sc_span chunk) {
+    return chunk.start + chunk.bytes < message->bytes;
+}
+
+static inline char *payload(sc_mailbox *mailbox, const sc_message *message) {
+    return message->bytes <= NOTE_BYTES ? mailbox->note : mailbox->data;
+}
+
+/* A message takes turns of send, step and receive, until `receive` says that no more follow. Only the step
+ * waits, and the engine takes it, so a call can be suspended there. */
+struct sc_kernel {
+    const char *stem;
+    void (*send)(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn);
+    bool (*receive)(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn);
+    const sc_kernel *next;
+};
+
+void sc_add_kernel(sc_kernel *kernel);
+
+/* Makes a file's `send` and `receive` the kernel of that name. */
+#define KERNEL(stem)                                            \
+    __attribute__((constructor)) static void add_kernel(void) { \
+        static sc_kernel kernel = {#stem, send, receive, NULL}; \
+        sc_add_kernel(&kernel);                                 \
+    }
+
+#define UNUSED __attribute__((unused))
 
 #endif

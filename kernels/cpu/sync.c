@@ -16,6 +16,7 @@ enum {
     POLLS_PER_LOOK = 32,     /* a spin reads the clock once in this many polls */
     BLOCK_NS = 5000,         /* the host is told after this long */
     SPIN_NS = 50000,         /* a yield can cost a whole time slice, so a running peer gets this long */
+    MOMENT_NS = 200000,      /* an impatient call waits this long: about what handing it to a thread costs */
     YIELD_NS = 500000,       /* a sleep costs tens of microseconds to wake from */
     SLICE_NS = 1000000,      /* a yield this long gave the core to something that does not give it back */
     WARY_NS = 50000000,      /* after which waits skip yielding for this long */
@@ -25,7 +26,8 @@ enum {
 
 typedef struct {
     int polls; /* left before the next look at the clock */
-    uint64_t started_ns;
+    uint64_t looked_ns; /* when that last was; 0 before the first */
+    uint64_t waited_ns;
     uint64_t asked_ns; /* how far into the wait the host was last asked about interrupts */
     bool crowded;
 } wait_state;
@@ -94,20 +96,25 @@ static void yield(sc_engine *engine, uint64_t before_ns) {
 /* Lets time pass in the way that suits how long the wait has lasted. Returns 0 or a reason to give up. */
 static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_state *wait) {
     uint64_t now = now_ns();
-    if (!wait->started_ns) {
-        wait->started_ns = now;
+    if (!wait->looked_ns) {
+        wait->looked_ns = now;
         wait->crowded = peer_shares_core(engine);
         wake_sleepers(engine);
     }
-    uint64_t waited = now - wait->started_ns;
+    /* Time for which this rank was itself stopped is no peer's fault. */
+    uint64_t waited = wait->waited_ns += smaller(now - wait->looked_ns, SC_CLOCK_STEP_NS);
+    wait->looked_ns = now;
     if (waited >= BLOCK_NS || wait->crowded) engine->host->will_block(engine->host);
-    if (waited < SPIN_NS && !wait->crowded) {
+    if (waited < (engine->host->impatient ? MOMENT_NS : SPIN_NS) && !wait->crowded) {
         wait->polls = POLLS_PER_LOOK;
         return 0;
     }
 
     if (atomic_load_explicit(word_at(engine->control, SC_CONTROL_ABORT), memory_order_acquire)) return SC_FAULT_STOPPED;
-    if (waited >= engine->timeout_ns) return SC_FAULT_TIMEOUT;
+    if (engine->host->impatient) return SC_SUSPENDED;
+    uint64_t timeout_ns = engine->host->timeout_ns;
+    if (!timeout_ns) timeout_ns = atomic_load_explicit(word_at(engine->record, SC_RECORD_TIMEOUT), memory_order_relaxed);
+    if (waited >= timeout_ns) return SC_FAULT_TIMEOUT;
     if (waited - wait->asked_ns >= INTERRUPT_NS) {
         wait->asked_ns = waited;
         if (engine->host->interrupted(engine->host)) return SC_FAULT_INTERRUPTED;
@@ -115,7 +122,7 @@ static __attribute__((noinline)) int back_off(sc_engine *engine, int peer, wait_
     if (waited < YIELD_NS && now >= engine->wary_until_ns)
         yield(engine, now);
     else
-        nap_on(engine, peer, engine->timeout_ns - waited);
+        nap_on(engine, peer, timeout_ns - waited);
     return 0;
 }
 
@@ -129,12 +136,14 @@ static bool record_missing(sc_engine *engine) {
     return any;
 }
 
-int sc_step(sc_engine *engine) {
+void sc_post_step(sc_engine *engine) {
     sc_mailbox *mine = outbox(engine);
     mine->signature = engine->signature;
     atomic_store_explicit(&mine->step, ++engine->step, memory_order_release);
     publish_core(engine);
+}
 
+int sc_await_step(sc_engine *engine) {
     wait_state wait = {.polls = POLLS_PER_LOOK / 4};
     bool agreed = true;
     for (int peer = 0; peer < engine->world; peer++) {
@@ -146,11 +155,12 @@ int sc_step(sc_engine *engine) {
                 continue;
             }
             int fault = back_off(engine, peer, &wait);
+            if (fault == SC_SUSPENDED) return fault;
             /* A deadline is void if everyone has come after all: this rank may be the one that was held up. */
             if (fault && (record_missing(engine) || fault == SC_FAULT_INTERRUPTED)) return fault;
         }
         agreed &= inbox(engine, peer)->signature == engine->signature;
     }
-    if (!wait.started_ns) wake_sleepers(engine);
+    if (!wait.looked_ns) wake_sleepers(engine);
     return agreed ? 0 : SC_FAULT_MISMATCH;
 }

@@ -4,12 +4,13 @@
 
 #include "state.h"
 
-/* Posts this rank's outbox, waits until every peer has posted its own, and compares signatures.
+/* A step posts this rank's outbox, waits until every peer has posted its own, and compares signatures.
  *
  * A mailbox belongs to its owner until the owner posts it in step s, and then to the peers until
- * they post step s + 1. The owner next touches it after step s + 1, so no exit barrier is needed.
- *
- * Returns 0, or a fault after recording which peers are missing. */
-int sc_step(sc_engine *engine);
+ * they post step s + 1. The owner next touches it after step s + 1, so no exit barrier is needed. */
+void sc_post_step(sc_engine *engine);
+
+/* Returns 0, SC_SUSPENDED, or a fault after recording which peers are missing. It may be repeated. */
+int sc_await_step(sc_engine *engine);
 
 #endif

@@ -1,5 +1,5 @@
-// Exchanges signatures and nothing else. It stands for an empty call, and goes before a fallback call,
-// so that ranks which disagree get an error rather than waiting for each other in different libraries.
+// Exchanges signatures and nothing else. It is the barrier, stands for an empty call, and goes before a
+// fallback call, so that ranks which disagree get an error rather than wait in different libraries.
 #include "sync.cuh"
 
 KERNEL(handshake) {

@@ -1,7 +1,9 @@
 // The kernel's arguments, and access to the caller's tensors as 16-byte vectors.
-// Offsets are in bytes. A tensor may start at any even address and end inside a vector.
+// Offsets are in bytes. A tensor may start at any multiple of UNIT, and end inside a vector.
 #pragma once
 #include "ptx.cuh"
+
+constexpr u32 UNIT = SC_DTYPE == SC_BYTES ? 1 : 2;  // the bytes of one access at a tensor's edge
 
 struct Arguments {
     u64 word[SC_ARGUMENT_COUNT];
@@ -55,8 +57,8 @@ DEVICE Vector load_tensor(const Arguments &args, u64 tensor, u32 offset) {
         load_vector_if(vector, place.address, true);
     } else {
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            if (2 * i < place.left) vector.word[i / 2] |= load_half_word(place.address + 2 * i) << 16 * (i % 2);
+        for (u32 at = 0; at < SC_VECTOR_BYTES; at += UNIT)
+            if (at < place.left) vector.word[at / 4] |= load_narrow<UNIT>(place.address + at) << 8 * (at % 4);
     }
     return vector;
 }
@@ -67,23 +69,23 @@ DEVICE void store_tensor(const Arguments &args, u64 tensor, u32 offset, Vector v
         store_vector(place.address, vector);
     } else {
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i)
-            if (2 * i < place.left) store_half_word(place.address + 2 * i, vector.word[i / 2] >> 16 * (i % 2));
+        for (u32 at = 0; at < SC_VECTOR_BYTES; at += UNIT)
+            if (at < place.left) store_narrow<UNIT>(place.address + at, vector.word[at / 4] >> 8 * (at % 4));
     }
 }
 
-// All ones is NaN in every floating-point type. One block does all of it, or a few at once if calls overlap.
-DEVICE void fill_with_nan(u64 address, u64 bytes) {
+// One block does all of it, or a few at once if calls overlap.
+DEVICE void fill_with_nan(const Arguments &args, u64 address, u64 bytes) {
 #pragma unroll 1
-    for (u64 offset = 2 * threadIdx.x; offset < bytes; offset += 2 * SC_THREADS)
-        store_half_word_relaxed_gpu(address + offset, 0xFFFF);
+    for (u64 offset = UNIT * threadIdx.x; offset < bytes; offset += UNIT * SC_THREADS)
+        store_narrow_relaxed_gpu<UNIT>(address + offset, UNIT == 1 ? ARG(NAN_BYTE) : 0xFFFF);
 }
 
 DEVICE void fill_result_with_nan(const Arguments &args) {
 #if SC_BATCH
 #pragma unroll 1
-    for (u32 i = 0; i < SC_MAX_SEGMENTS; ++i) fill_with_nan(args.segments[i].address, args.segments[i].bytes);
+    for (u32 i = 0; i < SC_MAX_SEGMENTS; ++i) fill_with_nan(args, args.segments[i].address, args.segments[i].bytes);
 #else
-    fill_with_nan(ARG(RESULT), ARG(RESULT_BYTES));
+    fill_with_nan(args, ARG(RESULT), ARG(RESULT_BYTES));
 #endif
 }

@@ -10,9 +10,7 @@ KERNEL(one_shot) {
     Call call(args);
     const u32 bytes = ARG(BYTES);
 
-    if (call.ok()) FOR_OWN_OFFSETS(offset, bytes) {
-        store_vector(call.buffer(call.rank) + offset, load_tensor(args, ARG(SOURCE), offset));
-    }
+    call.stage();
     call.entry_barrier();
     if (call.ok()) FOR_OWN_OFFSETS(offset, bytes) {
         Vector inputs[SC_WORLD];

@@ -87,19 +87,24 @@ VECTOR_LOAD(load_vector_relaxed_sys_if, "ld.relaxed.sys.global.v4.u32")
 VECTOR_STORE(store_vector, "st.global.v4.u32")
 VECTOR_STORE(store_vector_relaxed_sys, "st.relaxed.sys.global.v4.u32")
 
-DEVICE u32 load_half_word(u64 address) {
+// Accesses of one or two bytes.
+template <u32 bytes>
+DEVICE u32 load_narrow(u64 address) {
     u16 value;
-    asm volatile("ld.global.u16 %0, [%1];" : "=h"(value) : "l"(address) : "memory");
+    if constexpr (bytes == 1) asm volatile("ld.global.u8 %0, [%1];" : "=h"(value) : "l"(address) : "memory");
+    else asm volatile("ld.global.u16 %0, [%1];" : "=h"(value) : "l"(address) : "memory");
     return value;
 }
 
-DEVICE void store_half_word(u64 address, u32 value) {
-    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "h"(u16(value)) : "memory");
-}
+#define NARROW_STORE(name, instruction)                                                                        \
+    template <u32 bytes>                                                                                       \
+    DEVICE void name(u64 address, u16 value) {                                                                 \
+        if constexpr (bytes == 1) asm volatile(instruction ".u8 [%0], %1;" ::"l"(address), "h"(value) : "memory"); \
+        else asm volatile(instruction ".u16 [%0], %1;" ::"l"(address), "h"(value) : "memory");                 \
+    }
 
-DEVICE void store_half_word_relaxed_gpu(u64 address, u32 value) {
-    asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(address), "h"(u16(value)) : "memory");
-}
+NARROW_STORE(store_narrow, "st.global")
+NARROW_STORE(store_narrow_relaxed_gpu, "st.relaxed.gpu.global")
 
 DEVICE float widen_fp16(u32 bits) {
     float value;

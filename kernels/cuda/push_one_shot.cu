@@ -19,7 +19,7 @@ KERNEL(push_one_shot) {
     call.agree();
     if (call.ok()) FOR_OWN_OFFSETS(offset, bytes) {
         Vector inputs[SC_WORLD];
-        broadcast(inputs, escape_marker(load_tensor(args, ARG(SOURCE), offset)));
+        splat(inputs, escape_marker(load_tensor(args, ARG(SOURCE), offset)));
         call.receive(inputs, call.inbox(call.rank, SC_SCATTER_REGION) + offset, slot, call.all_peers());
         if (!call.ok()) break;
         store_tensor(args, ARG(TARGET), offset, reduce(inputs, ARG(OP)));

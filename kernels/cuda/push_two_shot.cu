@@ -31,7 +31,7 @@ KERNEL(push_two_shot) {
         u32 offset = call.rank * shard + inside;
         if (offset >= bytes) break;
         Vector inputs[SC_WORLD];
-        broadcast(inputs, escape_marker(load_tensor(args, ARG(SOURCE), offset)));
+        splat(inputs, escape_marker(load_tensor(args, ARG(SOURCE), offset)));
         call.receive(inputs, call.inbox(call.rank, SC_SCATTER_REGION) + inside, shard, call.all_peers());
         if (!call.ok()) break;
         Vector result = escape_marker(reduce(inputs, ARG(OP)));

@@ -3,19 +3,18 @@
 #pragma once
 #include "message.cuh"
 
-// Polls until `ready()`. Returns 0, or the fault that ended the wait.
-template <bool abortable, class Ready>
-DEVICE u32 spin(u64 control, u64 timeout_ns, Ready ready) {
-    u64 start = 0, checked = 0;
+// Polls until `ready()`, or until `give_up(now)` returns a fault. Returns that fault, or 0.
+template <class Ready, class GiveUp>
+DEVICE u32 spin(Ready ready, GiveUp give_up) {
+    u64 checked = 0;
 #pragma unroll 1
     for (u32 polls = 1; !ready(); ++polls) {
         if (polls % SC_POLLS_PER_CHECK) continue;
         u64 now = clock_ns();
-        if (!start) start = checked = now;
+        if (!checked) checked = now;
         if (now - checked < SC_PATIENCE_NS) continue;
         checked = now;
-        if (abortable && load_relaxed_sys(control + SC_CONTROL_ABORT)) return SC_FAULT_STOPPED;
-        if (now - start > timeout_ns) return SC_FAULT_TIMEOUT;
+        if (u32 fault = give_up(now)) return fault;
     }
     return 0;
 }
@@ -63,7 +62,7 @@ struct Call {
     DEVICE bool ok() const { return fault == 0; }
 
     // Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
-    // It falls to the first block, since a later one may find the sequence word poisoned by a sibling that failed.
+    // It falls to the first block, since a later one may be poisoned by a sibling that failed.
     DEVICE void announce() const {
         if (!first || !ok()) return;
         if (threadIdx.x == rank) store_pair_relaxed_sys(record() + SC_RECORD_CALL, number, signature());
@@ -72,6 +71,8 @@ struct Call {
 
     // The `step`-th peer after this rank. Ranks that write in this order use different links at any moment.
     DEVICE u32 peer_after(u32 step) const { return rank + step - (rank + step >= SC_WORLD ? SC_WORLD : 0); }
+
+    DEVICE u64 record() const { return ARG(CONTROL) + SC_CONTROL_RECORDS + rank * SC_RECORD_BYTES; }
 
     DEVICE u64 buffer(u32 owner) const { return region(owner, SC_BUFFER_REGION); }
 
@@ -98,6 +99,13 @@ struct Call {
         await(SC_EXIT_FLAGS);
     }
 
+    // Copies this block's share of the input to this rank's buffer.
+    DEVICE void stage() const {
+        if (ok()) FOR_OWN_OFFSETS(offset, u32(ARG(BYTES))) {
+            store_vector(buffer(rank) + offset, load_tensor(args, ARG(SOURCE), offset));
+        }
+    }
+
     // Reads the vector at `offset` of every rank's buffer, but for rank `skipped`.
     DEVICE void read_buffers(Vector (&into)[SC_WORLD], u32 offset, u32 skipped = SC_WORLD) const {
 #pragma unroll
@@ -121,7 +129,7 @@ struct Call {
     // Waits for the vector at `address + peer * stride` from each peer in `senders`, then puts the marker back.
     // The other entries of `into` are left as they are, and must not hold the marker.
     DEVICE void receive(Vector (&into)[SC_WORLD], u64 address, u32 stride, u32 senders) {
-        fault = spin<true>(ARG(CONTROL), ARG(TIMEOUT_NS), [&] {
+        fault = spin_on_peers([&] {
 #pragma unroll
             for (u32 peer = 0; peer < SC_WORLD; ++peer)
                 load_vector_relaxed_sys_if(into[peer], address + peer * stride, senders >> peer & 1);
@@ -157,7 +165,6 @@ struct Call {
         return workspace(owner) + SC_HEADER_BYTES + index * ARG(REGION_BYTES);
     }
     DEVICE u64 sequence() const { return ARG(STATE) + SC_STATE_SEQUENCE; }
-    DEVICE u64 record() const { return ARG(CONTROL) + SC_CONTROL_RECORDS + rank * SC_RECORD_BYTES; }
     DEVICE u64 signature() const { return ARG(SIGNATURE) | number % (1 << SC_TAG_BITS); }
     DEVICE u64 signature_slot(u32 owner, u32 sender) const {
         return workspace(owner) + SC_SIGNATURES + (u32(number) % 2 * SC_MAX_GPU_RANKS + sender) * 8;
@@ -169,9 +176,31 @@ struct Call {
     // Thread p of each block signals and waits for rank p.
     DEVICE bool pairs_with_peer() const { return threadIdx.x < SC_WORLD && threadIdx.x != rank && ok(); }
 
+    // The deadline runs by the host's clock, so time for which the job is suspended is no peer's fault.
+    template <class Ready>
+    DEVICE u32 spin_on_peers(Ready ready) const {
+        u64 start = 0;
+        return spin(ready, [&](u64) -> u32 {
+            if (load_relaxed_sys(ARG(CONTROL) + SC_CONTROL_ABORT)) return SC_FAULT_STOPPED;
+            u64 now = load_relaxed_sys(record() + SC_RECORD_CLOCK);
+            u64 timeout = ARG(TIMEOUT_NS) ? ARG(TIMEOUT_NS) : load_relaxed_sys(record() + SC_RECORD_TIMEOUT);
+            if (!start) start = now;
+            return now - start > timeout + SC_CLOCK_STEP_NS ? SC_FAULT_TIMEOUT : 0;
+        });
+    }
+
+    DEVICE void await_siblings() const {
+        u64 start = 0;
+        spin([&] { return !(load_acquire_gpu(sequence()) & SC_SEQUENCE_BUSY); },
+             [&](u64 now) -> u32 {
+                 if (!start) start = now;
+                 return now - start > SC_SIBLING_WAIT_NS;
+             });
+    }
+
     template <class Ready>
     DEVICE void wait_for_peer(Ready ready) {
-        fault = spin<true>(ARG(CONTROL), ARG(TIMEOUT_NS), ready);
+        fault = spin_on_peers(ready);
         if (!ok()) missing = 1 << threadIdx.x;
     }
 
@@ -207,6 +236,7 @@ struct Call {
 #pragma unroll 1
             for (u32 peer = 0; peer < SC_WORLD; ++peer)
                 if (missing >> peer & 1) store_relaxed_sys(record() + SC_RECORD_MISSING + peer * 8, 1);
+            if (fault == SC_FAULT_TIMEOUT) store_relaxed_sys(record() + SC_RECORD_EXPIRED, ARG(TIMEOUT_NS));
         }
         __syncthreads();
         if (fault && fault != SC_FAULT_POISONED) store_release_sys(record() + SC_RECORD_FAULTS + fault * 8, 1);
@@ -219,13 +249,13 @@ struct Call {
             u64 change = exchange_relaxed_gpu(ARG(STATE) + SC_STATE_FILLER, claim) ^ claim;
             add_release_gpu(sequence(), -1ull);
             fills = change >> (ARG(CONTINUES) ? SC_TAG_BITS : 0);
-            if (fills) spin<false>(0, SC_SIBLING_WAIT_NS, [&] { return !(load_acquire_gpu(sequence()) & SC_SEQUENCE_BUSY); });
+            if (fills) await_siblings();
         }
         if (__syncthreads_or(fills)) fill_result_with_nan(args);
     }
 };
 
-DEVICE void broadcast(Vector (&into)[SC_WORLD], Vector vector) {
+DEVICE void splat(Vector (&into)[SC_WORLD], Vector vector) {
 #pragma unroll
     for (u32 peer = 0; peer < SC_WORLD; ++peer) into[peer] = vector;
 }

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from . import sync
-from .message import Arguments, store_tensor, tiles
+from .message import Arguments, store_tensor, tiles, unit
 
 
 @triton.jit
@@ -21,13 +21,13 @@ def symmcomm_all_gather(
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(THREADS)
 
-    sync.stage(args, status)
+    sync.stage(args, status, unit(DTYPE))
     status = sync.entry_barrier(args, sequence, status, WORLD, ARCH)
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
         pieces = sync.read_buffers(args, offset, mask, WORLD)
         for peer in tl.static_range(WORLD):
-            store_tensor(args.target + peer * args.stride, size, offset, pieces[peer], mask)
+            store_tensor(args.target + peer * args.stride, size, offset, pieces[peer], mask, unit(DTYPE))
     status = sync.exit_barrier(args, sequence, status, WORLD)
-    sync.leave(args, sequence, status, WORLD)
+    sync.leave(args, sequence, status, WORLD, unit(DTYPE))

@@ -1,6 +1,6 @@
 """The kernel's arguments, and access to the caller's tensors as 16-byte vectors.
 
-Offsets are in bytes. A tensor may start at any even address and end inside a vector.
+Offsets are in bytes. A tensor may start at any multiple of `UNIT`, and end inside a vector.
 """
 
 from collections import namedtuple
@@ -47,23 +47,35 @@ def at(address: tl.tensor, offset: tl.tensor) -> tl.tensor:
     return address + offset.to(tl.uint32)
 
 
+@triton.constexpr_function
+def unit(dtype: tl.dtype) -> int:
+    """The bytes of one access at a tensor's edge."""
+    return min(dtype.primitive_bitwidth // 8, 2)
+
+
 @triton.jit
-def load_tensor(tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, mask: tl.tensor) -> Vector:
+def load_tensor(
+    tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, mask: tl.tensor, UNIT: tl.constexpr = 2
+) -> Vector:
     """Bytes past the tensor's end read as zero."""
-    return ptx.load_up_to(at(tensor, offset), size - offset, mask)
+    return ptx.load_up_to(at(tensor, offset), size - offset, mask, UNIT)
 
 
 @triton.jit
 def store_tensor(
-    tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor
-) -> None:
-    ptx.store_up_to(at(tensor, offset), size - offset, vector, mask)
+    tensor: tl.tensor, size: tl.tensor, offset: tl.tensor, vector: Vector, mask: tl.tensor,
+    UNIT: tl.constexpr = 2,
+) -> None:  # fmt: skip
+    ptx.store_up_to(at(tensor, offset), size - offset, vector, mask, UNIT)
 
 
 @triton.jit
-def fill_result_with_nan(args: Arguments, THREADS: tl.constexpr) -> None:
+def fill_result_with_nan(args: Arguments, THREADS: tl.constexpr, UNIT: tl.constexpr) -> None:
     """One block does all of it, or a few at once if calls overlap."""
     size = args.result_bytes.to(tl.int64)
-    for start in range(0, size, 2 * THREADS):
-        offset = start + 2 * tl.arange(0, THREADS)
-        ptx.store_nan_relaxed_gpu(args.result + offset.to(tl.uint64), offset < size)
+    nan = args.nan_byte if UNIT == 1 else 0xFFFF
+    for start in range(0, size, UNIT * THREADS):
+        offset = start + UNIT * tl.arange(0, THREADS)
+        ptx.store_narrow_relaxed_gpu(args.result + offset.to(tl.uint64), nan, offset < size, UNIT)
+        if len(args) > layout.ARGUMENT_COUNT:  # the norm has a second result
+            ptx.store_narrow_relaxed_gpu(args.new_residual + offset.to(tl.uint64), nan, offset < size, UNIT)

@@ -14,22 +14,21 @@ import triton.language as tl
 from .. import layout
 
 Vector: TypeAlias = tl.tuple
+Limits: TypeAlias = (
+    tl.tuple
+)  # what ends a wait: the control block, this rank's record, and the call's timeout
 
 
 @triton.constexpr_function
-def _spin(status: str, control: str | None, timeout_ns: str, poll: str, missing: str = "") -> str:
-    """Repeats `poll` until it sets `ready`. A fault goes to `status`, and `missing` adds to it."""
-    check_abort = f"""
-        ld.relaxed.sys.global.u64 word, [{control}+{layout.CONTROL_ABORT}];
-        setp.ne.u64 again, word, 0;
-        @again mov.u32 {status}, {layout.FAULT_STOPPED};
-        @again bra GAVE_UP;"""
+def _spin(poll: str, give_up: str, missing: str = "") -> str:
+    """Repeats `poll` until it sets `ready`, or `give_up` puts a fault in $0. `missing` then adds to that."""
     return f"""
         .reg .pred ready, again;
         .reg .b32 polls, rest;
         .reg .b64 word, start, checked, now, waited;
         mov.u32 polls, 0;
         mov.u64 start, 0;
+        mov.u64 checked, 0;
         POLL:
         {poll}
         @ready bra READY;
@@ -38,28 +37,51 @@ def _spin(status: str, control: str | None, timeout_ns: str, poll: str, missing:
         setp.ne.u32 again, rest, 0;
         @again bra POLL;
         mov.u64 now, %globaltimer;
-        setp.eq.u64 again, start, 0;
-        @again mov.u64 start, now;
+        setp.eq.u64 again, checked, 0;
         @again mov.u64 checked, now;
         sub.u64 waited, now, checked;
         setp.lt.u64 again, waited, {layout.PATIENCE_NS};
         @again bra POLL;
         mov.u64 checked, now;
-        {check_abort if control else ""}
-        sub.u64 waited, now, start;
-        setp.le.u64 again, waited, {timeout_ns};
-        @again bra POLL;
-        mov.u32 {status}, {layout.FAULT_TIMEOUT};
+        {give_up}
         GAVE_UP:
         {missing}
         bra DONE;
         READY:"""
 
 
+@triton.constexpr_function
+def _time_out(limit: str) -> str:
+    return f"""
+        setp.eq.u64 again, start, 0;
+        @again mov.u64 start, now;
+        sub.u64 waited, now, start;
+        setp.le.u64 again, waited, {limit};
+        @again bra POLL;
+        mov.u32 $0, {layout.FAULT_TIMEOUT};"""
+
+
+@triton.constexpr_function
+def _give_up_on_peers(control: str, record: str, timeout_ns: str) -> str:
+    """The deadline runs by the host's clock, so time for which the job is suspended is no peer's fault."""
+    return f"""
+        ld.relaxed.sys.global.u64 word, [{control}+{layout.CONTROL_ABORT}];
+        setp.ne.u64 again, word, 0;
+        @again mov.u32 $0, {layout.FAULT_STOPPED};
+        @again bra GAVE_UP;
+        ld.relaxed.sys.global.u64 now, [{record}+{layout.RECORD_CLOCK}];
+        mov.u64 word, {timeout_ns};
+        setp.eq.u64 again, word, 0;
+        @again ld.relaxed.sys.global.u64 word, [{record}+{layout.RECORD_TIMEOUT}];
+        add.u64 word, word, {layout.CLOCK_STEP_NS};
+        {_time_out("word")}"""
+
+
 def _wait_for_peer(poll: str, then: str = "") -> str:
-    """$0 status; $1 status before, $2 active, $3 address, $4 wanted, $5 peer, $6 control, $7 timeout."""
+    """$0 status; $1 status before, $2 active, $3 address, $4 wanted, $5 peer, and from $6 the limits."""
     missing = f"shl.b32 rest, {1 << layout.MISSING_SHIFT}, $5; or.b32 $0, $0, rest;"
-    return f"{{ mov.u32 $0, $1; @!$2 bra DONE; {_spin('$0', '$6', '$7', poll, missing)} {then} DONE: }}"
+    spin = _spin(poll, _give_up_on_peers("$6", "$7", "$8"), missing)
+    return f"{{ mov.u32 $0, $1; @!$2 bra DONE; {spin} {then} DONE: }}"
 
 
 _AWAIT_FLAG = tl.constexpr(
@@ -77,12 +99,10 @@ _AWAIT_SIGNATURE = tl.constexpr(
 _AWAIT_SIBLINGS = tl.constexpr(
     "{ @!$1 bra DONE;"
     + _spin(
-        "$0",
-        None,
-        str(layout.SIBLING_WAIT_NS),
         f"""ld.acquire.gpu.global.u64 word, [$2];
         and.b64 word, word, {layout.SEQUENCE_BUSY};
         setp.eq.u64 ready, word, 0;""",
+        _time_out(str(layout.SIBLING_WAIT_NS)),
     )
     + " DONE: }"
 )
@@ -90,13 +110,13 @@ _AWAIT_SIBLINGS = tl.constexpr(
 
 @triton.constexpr_function
 def _receive(world: int) -> str:
-    """$0 status, then four words per rank; then status before, active, own rank, four own words, control,
-    timeout, and an address per rank."""
-    before, active, rank, *own, control, timeout_ns = (f"${1 + 4 * world + i}" for i in range(9))
+    """$0 status, then four words per rank; then status before, active, own rank, four own words, the
+    limits, and an address per rank."""
+    before, active, rank, *own, control, record, timeout_ns = (f"${1 + 4 * world + i}" for i in range(10))
     start, poll, missing, restore = [], [], [], []
     for peer in range(world):
         words = [f"${1 + 4 * peer + i}" for i in range(4)]
-        address = f"[${10 + 4 * world + peer}]"
+        address = f"[${11 + 4 * world + peer}]"
         start += [f"setp.ne.u32 remote{peer}, {rank}, {peer};"]
         start += [f"mov.b32 {word}, {value};" for word, value in zip(words, own, strict=True)]
         poll += [f"@remote{peer} ld.relaxed.sys.global.v4.u32 {{{', '.join(words)}}}, {address};"]
@@ -108,7 +128,7 @@ def _receive(world: int) -> str:
         ]
     poll += ["max.u32 rest, $1, $2;", *(f"max.u32 rest, rest, ${i};" for i in range(3, 1 + 4 * world))]
     poll += ["setp.ne.u32 ready, rest, marker;"]
-    spin = _spin("$0", control, timeout_ns, "\n".join(poll), "\n".join(missing))
+    spin = _spin("\n".join(poll), _give_up_on_peers(control, record, timeout_ns), "\n".join(missing))
     declare = f"{{ .reg .pred remote<{world}>; .reg .b32 marker; mov.u32 marker, {layout.MARKER};"
     return "\n".join(
         [declare, f"mov.u32 $0, {before};", *start, f"@!{active} bra DONE;", spin, *restore, "DONE: }"]
@@ -117,7 +137,7 @@ def _receive(world: int) -> str:
 
 @triton.constexpr_function
 def _receive_constraints(world: int) -> str:
-    return ",".join(["=r"] * (1 + 4 * world) + list("rbrrrrrll") + ["l"] * world)
+    return ",".join(["=r"] * (1 + 4 * world) + list("rbrrrrrlll") + ["l"] * world)
 
 
 @triton.constexpr_function
@@ -144,22 +164,19 @@ def warp() -> tl.tensor:
 @triton.jit
 def await_flag(
     status: tl.tensor, active: tl.tensor, address: tl.tensor, wanted: tl.tensor, peer: tl.tensor,
-    control: tl.tensor, timeout_ns: tl.tensor,
+    limits: Limits,
 ) -> tl.tensor:  # fmt: skip
     """Acquires at system scope until the flag reaches `wanted`. Returns the new status."""
-    return _effect(
-        _AWAIT_FLAG, "=r,r,b,l,l,r,l,l", (status, active, address, wanted, peer, control, timeout_ns)
-    )
+    return _effect(_AWAIT_FLAG, "=r,r,b,l,l,r,l,l,l", (status, active, address, wanted, peer) + limits)
 
 
 @triton.jit
 def await_signature(
     status: tl.tensor, active: tl.tensor, address: tl.tensor, wanted: tl.tensor, peer: tl.tensor,
-    control: tl.tensor, timeout_ns: tl.tensor,
+    limits: Limits,
 ) -> tl.tensor:  # fmt: skip
     """Waits for a signature with the tag of `wanted`, and compares the rest. Returns the new status."""
-    operands = (status, active, address, wanted, peer, control, timeout_ns)
-    return _effect(_AWAIT_SIGNATURE, "=r,r,b,l,l,r,l,l", operands)
+    return _effect(_AWAIT_SIGNATURE, "=r,r,b,l,l,r,l,l,l", (status, active, address, wanted, peer) + limits)
 
 
 @triton.jit
@@ -171,14 +188,14 @@ def await_siblings(sequence: tl.tensor, active: tl.tensor) -> None:
 @triton.jit
 def receive(
     status: tl.tensor, active: tl.tensor, addresses: tl.tuple, rank: tl.tensor, own: Vector,
-    control: tl.tensor, timeout_ns: tl.tensor,
+    limits: Limits,
 ) -> tl.tuple:  # fmt: skip
     """Polls every peer's vector until no word is the marker, then puts the marker back.
 
     Returns the new status and one vector per rank, with `own` in this rank's place.
     """
     WORLD: tl.constexpr = len(addresses)
-    operands = (status, active, rank, own[0], own[1], own[2], own[3], control, timeout_ns) + addresses
+    operands = (status, active, rank, own[0], own[1], own[2], own[3]) + limits + addresses
     out = tl.inline_asm_elementwise(
         _receive(WORLD), _receive_constraints(WORLD), operands, _words(1 + 4 * WORLD), is_pure=False, pack=1
     )
@@ -255,9 +272,14 @@ def store_pair_relaxed_sys(address: tl.tensor, first: tl.tensor, second: tl.tens
 
 
 @triton.jit
-def store_nan_relaxed_gpu(address: tl.tensor, mask: tl.tensor) -> None:
-    """A half word of ones, which is part of a NaN in every floating-point type."""
-    _effect("@$2 st.relaxed.gpu.global.u16 [$1], 0xFFFF;", "=r,l,b", (address, mask))
+def store_narrow_relaxed_gpu(
+    address: tl.tensor, value: tl.tensor, mask: tl.tensor, UNIT: tl.constexpr
+) -> None:
+    """The low `UNIT` bytes of `value`."""
+    asm: tl.constexpr = (
+        "@$3 st.relaxed.gpu.global.u8 [$1], $2;" if UNIT == 1 else "@$3 st.relaxed.gpu.global.u16 [$1], $2;"
+    )
+    _effect(asm, "=r,l,h,b", (address, tl.cast(value, tl.uint16), mask))
 
 
 @triton.jit
@@ -290,10 +312,11 @@ def store_vector_relaxed_sys(address: tl.tensor, vector: Vector, mask: tl.tensor
     _effect(asm, "=r,l,b,r,r,r,r", (address, mask) + vector)
 
 
-def _whole_or_piecemeal(address: str, left: str, mask: str, whole: str, piecemeal: list[str]) -> str:
-    """One 16-byte access where the address is aligned and 16 bytes are `left`, else one per half word."""
-    halves = (f"setp.gt.s32 fits, {left}, {2 * i}; {access}" for i, access in enumerate(piecemeal))
-    return f"""{{ .reg .pred fits; .reg .b32 rest; .reg .b16 half<8>;
+@triton.constexpr_function
+def _whole_or_piecemeal(address: str, left: str, mask: str, whole: str, piecemeal: dict[int, str]) -> str:
+    """One 16-byte access where the address is aligned and 16 bytes are `left`, else one at each offset."""
+    pieces = (f"setp.gt.s32 fits, {left}, {offset}; {access}" for offset, access in piecemeal.items())
+    return f"""{{ .reg .pred fits; .reg .b32 rest;
         @!{mask} bra DONE;
         cvt.u32.u64 rest, {address};
         and.b32 rest, rest, {layout.VECTOR_BYTES - 1};
@@ -302,47 +325,48 @@ def _whole_or_piecemeal(address: str, left: str, mask: str, whole: str, piecemea
         @!fits bra EDGE;
         {whole}
         bra DONE;
-        EDGE: {" ".join(halves)}
+        EDGE: {" ".join(pieces)}
         DONE: }}"""
 
 
-_LOAD_UP_TO = tl.constexpr(
-    _whole_or_piecemeal(
-        *("$4", "$5", "$6", "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];"),
-        [
-            f"mov.b16 half{i}, 0; @fits ld.global.u16 half{i}, [$4+{2 * i}];"
-            + (f" mov.b32 ${i // 2}, {{half{i - 1}, half{i}}};" if i % 2 else "")
-            for i in range(8)
-        ],
-    )
-)
-_STORE_UP_TO = tl.constexpr(
-    _whole_or_piecemeal(
-        *("$1", "$2", "$3", "st.global.v4.u32 [$1], {$4, $5, $6, $7};"),
-        [
-            ("" if i % 2 else f"mov.b32 {{half{i}, half{i + 1}}}, ${4 + i // 2}; ")
-            + f"@fits st.global.u16 [$1+{2 * i}], half{i};"
-            for i in range(8)
-        ],
-    )
-)
+@triton.constexpr_function
+def _load_up_to(unit: int) -> str:
+    def piece(offset: int) -> str:
+        word, shift = f"${offset // 4}", 8 * (offset % 4)
+        merge = f"bfi.b32 {word}, rest, {word}, {shift}, {8 * unit};" if shift else f"mov.b32 {word}, rest;"
+        return f"mov.b32 rest, 0; @fits ld.global.u{8 * unit} rest, [$4+{offset}]; {merge}"
+
+    pieces = {offset: piece(offset) for offset in range(0, layout.VECTOR_BYTES, unit)}
+    return _whole_or_piecemeal("$4", "$5", "$6", "ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", pieces)
+
+
+@triton.constexpr_function
+def _store_up_to(unit: int) -> str:
+    pieces = {
+        offset: f"shr.b32 rest, ${4 + offset // 4}, {8 * (offset % 4)};"
+        f" @fits st.global.u{8 * unit} [$1+{offset}], rest;"
+        for offset in range(0, layout.VECTOR_BYTES, unit)
+    }
+    return _whole_or_piecemeal("$1", "$2", "$3", "st.global.v4.u32 [$1], {$4, $5, $6, $7};", pieces)
 
 
 @triton.jit
-def load_up_to(address: tl.tensor, left: tl.tensor, mask: tl.tensor) -> Vector:
-    """A vector at any even address. Bytes from `left` on read as zero.
+def load_up_to(address: tl.tensor, left: tl.tensor, mask: tl.tensor, UNIT: tl.constexpr) -> Vector:
+    """A vector at any multiple of `UNIT`. Bytes from `left` on read as zero.
 
     A masked `tl.load` cannot be 16 bytes wide unless size and alignment are known at compile time.
     """
     operands = (address, left, mask)
     return tl.inline_asm_elementwise(
-        _LOAD_UP_TO, "=r,=r,=r,=r,l,r,b", operands, _words(4), is_pure=False, pack=1
+        _load_up_to(UNIT), "=r,=r,=r,=r,l,r,b", operands, _words(4), is_pure=False, pack=1
     )
 
 
 @triton.jit
-def store_up_to(address: tl.tensor, left: tl.tensor, vector: Vector, mask: tl.tensor) -> None:
-    _effect(_STORE_UP_TO, "=r,l,r,b,r,r,r,r", (address, left, mask) + vector)
+def store_up_to(
+    address: tl.tensor, left: tl.tensor, vector: Vector, mask: tl.tensor, UNIT: tl.constexpr
+) -> None:
+    _effect(_store_up_to(UNIT), "=r,l,r,b,r,r,r,r", (address, left, mask) + vector)
 
 
 @triton.jit

@@ -46,6 +46,11 @@ def _record(args: Arguments) -> tl.tensor:
 
 
 @triton.jit
+def _limits(args: Arguments) -> ptx.Limits:
+    return args.control, _record(args), args.timeout_ns
+
+
+@triton.jit
 def _signature(args: Arguments, sequence: tl.tensor) -> tl.tensor:
     return args.signature | _number(sequence) % (1 << layout.TAG_BITS)
 
@@ -117,7 +122,7 @@ def enter(args: Arguments, THREADS: tl.constexpr, ARCH: tl.constexpr) -> tl.tupl
 def announce(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
     """Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
 
-    It falls to the first block, since a later one may find the sequence word poisoned by a sibling that failed.
+    It falls to the first block, since a later one may be poisoned by a sibling that failed.
     """
     if _arrived(sequence) | ptx.warp() == 0:
         lanes, rank, signature = _lanes(status), own_rank(args), _signature(args, sequence)
@@ -133,9 +138,7 @@ def _check_signature(
 ) -> tl.tensor:
     peer, active = _lanes(status), _pairs_with_peer(args, status, WORLD)
     slot = _signature_slot(args, sequence, own_rank(args), peer)
-    return ptx.await_signature(
-        status, active, slot, _signature(args, sequence), peer, args.control, args.timeout_ns
-    )
+    return ptx.await_signature(status, active, slot, _signature(args, sequence), peer, _limits(args))
 
 
 @triton.jit
@@ -152,7 +155,7 @@ def _await(
 ) -> tl.tensor:
     peer, active = _lanes(status), _pairs_with_peer(args, status, WORLD)
     flag = _flag(args, flags, own_rank(args), peer)
-    return ptx.await_flag(status, active, flag, _number(sequence), peer, args.control, args.timeout_ns)
+    return ptx.await_flag(status, active, flag, _number(sequence), peer, _limits(args))
 
 
 @triton.jit
@@ -195,14 +198,14 @@ def exit_barrier(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD:
 
 
 @triton.jit
-def stage(args: Arguments, status: tl.tensor) -> None:
+def stage(args: Arguments, status: tl.tensor, UNIT: tl.constexpr = 2) -> None:
     """Copies this block's share of the input to this rank's buffer."""
     size = args.bytes.to(tl.int32)
     first, step, lanes = tiles(status.shape[0])
     for tile in range(first, size, step):
         offset = tile + lanes
         mask = (offset < size) & (status == 0)
-        vector = load_tensor(args.source, size, offset, mask)
+        vector = load_tensor(args.source, size, offset, mask, UNIT)
         ptx.store_vector(at(buffer(args, own_rank(args)), offset), vector, mask)
 
 
@@ -267,13 +270,13 @@ def receive(
     addresses: tl.tuple = ()
     for peer in tl.static_range(WORLD):
         addresses = addresses + (at(first, peer * slot),)
-    return ptx.receive(
-        status, mask, addresses, own_rank(args), _escape_marker(own), args.control, args.timeout_ns
-    )
+    return ptx.receive(status, mask, addresses, own_rank(args), _escape_marker(own), _limits(args))
 
 
 @triton.jit
-def _fail(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
+def _fail(
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, UNIT: tl.constexpr
+) -> None:
     """Records the fault, poisons the communicator, and has one block of the grid fill the result with NaN.
 
     A poisoned call touches only the state and its own result, since all else may be unmapped by then.
@@ -281,8 +284,11 @@ def _fail(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.con
     for peer in tl.static_range(WORLD):
         missed = status & (1 << layout.MISSING_SHIFT + peer)
         ptx.store_one_relaxed_sys(_record(args) + (layout.RECORD_MISSING + peer * 8), missed)
-    tl.debug_barrier()
     fault = status % (1 << layout.MISSING_SHIFT)
+    ptx.store_relaxed_sys(
+        _record(args) + layout.RECORD_EXPIRED, args.timeout_ns, fault == layout.FAULT_TIMEOUT
+    )
+    tl.debug_barrier()
     one, recorded = tl.full((), 1, tl.uint64), (fault != 0) & (fault != layout.FAULT_POISONED)
     ptx.store_release_sys(at(_record(args), layout.RECORD_FAULTS + fault * 8), one, recorded)
     tl.debug_barrier()
@@ -297,13 +303,15 @@ def _fail(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.con
     if change >> (args.continues * layout.TAG_BITS) != 0:
         ptx.await_siblings(counter, first_lane)
         tl.debug_barrier()
-        fill_result_with_nan(args, status.shape[0])
+        fill_result_with_nan(args, status.shape[0], UNIT)
 
 
 @triton.jit
-def leave(args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr) -> None:
+def leave(
+    args: Arguments, sequence: tl.tensor, status: tl.tensor, WORLD: tl.constexpr, UNIT: tl.constexpr = 2
+) -> None:
     if ptx.any_in_block(status):
-        _fail(args, sequence, status, WORLD)
+        _fail(args, sequence, status, WORLD, UNIT)
     elif tl.num_programs(0) > 1:
         # The release lets a sibling that fails later overwrite this block's output with NaN.
         ptx.decrement_release_gpu(args.state + layout.STATE_SEQUENCE, _lanes(status) == 0)

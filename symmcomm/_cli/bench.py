@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._communicator import Communicator
-from .._dispatch.calls import KERNEL_DTYPES, KERNEL_OPS, Call
-from .._dispatch.choose import Policy, choose
+from .. import Communicator
+from .._api.internal import COLLECTIVES, KERNEL_DTYPES, KERNEL_OPS, Call, Policy, plan_call, setup_of
 from . import machine
 from .arguments import DTYPES
 from .console import Console
@@ -65,7 +64,9 @@ def _cases(arguments: Namespace, placement: Placement, sizes: list[int]) -> list
 def _check_choices(policy: Policy, arguments: Namespace, cases: list[Case]) -> None:
     try:
         for case in cases:
-            choose(policy, Call(arguments.collective, case.dtype, 1, case.op), arguments.algorithm)
+            plan_call(
+                policy, Call(COLLECTIVES[arguments.collective], case.dtype, 1, case.op), arguments.algorithm
+            )
     except ValueError as error:
         hint = "" if policy.has_fallback else " (-G cannot capture Gloo)"
         raise UsageError(f"{error}{hint}") from None
@@ -96,10 +97,10 @@ def _measure_case(
     workload = Workload(
         arguments.collective, case.size, case.dtype, case.op, team.rank, team.world, team.device
     )
-    route = choose(communicator._collectives.policy, workload.call, arguments.algorithm)
+    plan = plan_call(setup_of(communicator).policy, workload.call, arguments.algorithm)
     action = workload.on(communicator, arguments.algorithm)
     with own_core(team):  # Gloo is left free, since pinning slows its threads
-        times, wrong = measure(team, workload, action, schedule, exact=not route.falls_back)
+        times, wrong = measure(team, workload, action, schedule, exact=not plan.falls_back)
     communicator.check()
     rate = workload.size / times.mean / 1e3
     result = Result(
@@ -111,8 +112,8 @@ def _measure_case(
         algbw_gbps=rate,
         busbw_gbps=rate * bus_factor(arguments.collective, team.world),
         wrong=wrong,
-        algorithm=route.algorithm,
-        kernels=route.plan().kernels,
+        algorithm=plan.algorithm.name,
+        kernels=plan.public().kernels,
     )
     if not arguments.baseline:
         return result
@@ -137,7 +138,7 @@ def _bench(arguments: Namespace, cases: list[Case], team: Team) -> Report:
         own_stream(team.device),
         Communicator(device=team.device, kernels=arguments.kernels, fallback=fallback) as communicator,
     ):
-        policy, hardware = communicator._collectives.policy, communicator._hardware
+        policy, hardware, _ = setup_of(communicator)
         _check_choices(policy, arguments, cases)
         report = Report(
             machine.versions(),

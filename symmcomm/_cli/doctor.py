@@ -9,16 +9,16 @@ import re
 import tempfile
 import textwrap
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
-from .._dispatch.stored import parse_table, table_path
-from .._dispatch.table import Hardware
-from .._environment import cache_dir
+from .._api.internal import Hardware, parse_table, table_path
+from .._base.environment import cache_dir
 from ..kernels import layout
 from . import machine, probes
 from .errors import UsageError
+from .probes import Fault
 from .processes import ChildError, run_forked
 from .remedies import Problem, diagnose
 from .sizes import format_size
@@ -58,21 +58,22 @@ class Examination:
         self._arguments = arguments
         self.findings = Findings(run_forked([machine.versions])[0], machine.host())
 
-    def _report(self, where: str, message: str) -> None:
-        self.findings.problems.append(diagnose(where, message))
+    def _report(self, where: str, fault: Fault) -> None:
+        self.findings.problems.append(diagnose(where, *fault))
 
     def _attempt(self, where: str, placement: Placement, probe: Callable[[Team], T]) -> T | None:
         try:
             return run_team(placement, probe, self._arguments.timeout)
         except ChildError as error:
-            self._report(where, str(error))
+            self._report(where, Fault(str(error), error.cause))
             return None
 
     def _survey(self) -> bool:
         try:
             (facts,) = run_forked([probes.survey], self._arguments.timeout)
         except ChildError as error:
-            facts = {"gpus": [], "links": [], "error": f"the process that listed the GPUs {error.cause}"}
+            fault = Fault(f"the process that listed the GPUs {error.fate}", error.cause)
+            facts = {"gpus": [], "links": [], "error": fault}
         self.findings.gpus, self.findings.links = facts["gpus"], facts["links"]
         if "error" in facts:
             self._report("the driver", facts["error"])
@@ -110,13 +111,12 @@ class Examination:
 
     def _check_pairs(self, placement: Placement) -> bool:
         pairs = self._attempt("the transfers", placement, probes.each_pair)
-        self.findings.pairs = pairs or []
-        for pair in self.findings.pairs:
-            if pair["error"]:
-                first, second = pair["ranks"]
+        for ranks, fault in (pairs or {}).items():
+            self.findings.pairs.append({"ranks": list(ranks), "error": fault and fault.message})
+            if fault:
                 noun = "GPUs" if placement.kind == "cuda" and placement.world <= placement.gpus else "ranks"
-                self._report(f"{noun} {first} and {second}", renumber(pair["error"], pair["ranks"]))
-        return pairs is not None and not any(pair["error"] for pair in pairs)
+                self._report(f"{noun} {ranks[0]} and {ranks[1]}", renumber(fault, ranks))
+        return pairs is not None and not any(pairs.values())
 
     def _check_table(self, hardware: Hardware) -> None:
         path = table_path(hardware)
@@ -132,7 +132,7 @@ class Examination:
         findings = self.findings
         probe = functools.partial(probes.all_together, self._arguments.timeout)
         declined, hardware, findings.algorithms = self._attempt("all ranks", placement, probe) or (
-            "",
+            None,
             None,
             [],
         )
@@ -189,13 +189,10 @@ class Examination:
             self._check_nccl(placement)
 
 
-def renumber(message: str, ranks: list[int]) -> str:
+def renumber(fault: Fault, ranks: Sequence[int]) -> Fault:
     """A probe's communicator counts its one or two ranks from 0."""
-    return re.sub(
-        r"(?<=rank )[01]\b|(?<=ranks )0\b|(?<=ranks 0, )1\b",
-        lambda found: str(ranks[int(found[0])]),
-        message,
-    )
+    numbers = r"(?<=rank )[01]\b|(?<=ranks )0\b|(?<=ranks 0, )1\b"
+    return fault._replace(message=re.sub(numbers, lambda found: str(ranks[int(found[0])]), fault.message))
 
 
 def _describe(findings: Findings) -> Iterator[tuple[str, list[str]]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .._engines.cpu import cpu_name
+from .._api.internal import cpu_name
 from .team import Team
 
 

@@ -2,16 +2,14 @@
 
 import ctypes
 import itertools
-import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from .._communicator import Communicator
-from .._dispatch.choose import Route, rows
-from .._dispatch.table import ANY_SIZE, MIB, Hardware
-from .._errors import CollectiveError
+from .. import CollectiveError, CollectiveTimeoutError, Communicator
+from .._api.internal import ALGORITHMS, ANY_SIZE, FALLBACK, MIB, Hardware, cuda_probes, rows, setup_of
+from .._base.causes import Cause, Obstacle, cause_of
 from .processes import summarize
 from .team import Team
 from .workload import Workload
@@ -24,11 +22,18 @@ Facts = dict[str, Any]
 _OPTIONS: Facts = {"workspace_bytes": 8 * MIB, "timeout": 2 * _PATIENCE_S}
 
 
-def _explain(error: Exception) -> str:
-    """symmcomm's own errors speak for themselves, but here their advice about a fallback would mislead."""
+class Fault(NamedTuple):
+    message: str
+    cause: Cause
+
+
+def _fault(error: Exception) -> Fault:
+    if isinstance(error, CollectiveError) and isinstance(error.__cause__, Obstacle):
+        return Fault(" ".join(str(error.__cause__).split()), cause_of(error))  # with no advice on a fallback
     if isinstance(error, CollectiveError):
-        return " ".join(str(error).partition(". There is no fallback")[0].split())
-    return summarize(error)
+        cause = Cause.LOST_WRITES if isinstance(error, CollectiveTimeoutError) else cause_of(error)
+        return Fault(" ".join(str(error).split()), cause)
+    return Fault(summarize(error), cause_of(error))
 
 
 def survey() -> Facts:
@@ -40,67 +45,33 @@ def survey() -> Facts:
     if status in (_NO_DEVICE, _STUB_DRIVER):
         return {"gpus": [], "links": []}
     try:
-        from .._engines.cuda import topology
-        from .._engines.cuda.driver import DriverError, call, cu
-
-        if status:
-            raise DriverError("cuInit", status)
-        indices = range(call(cu.cuDeviceGetCount))
-        gpus = [topology.describe(index) for index in indices]
-
-        def link(first: int, second: int) -> str:
-            if first != second and not call(cu.cuDeviceCanAccessPeer, first, second):
-                return "none"
-            return topology.link(gpus[first]["uuid"], gpus[second]["uuid"])
-
-        facts = {"gpus": gpus, "links": [[link(first, second) for second in indices] for first in indices]}
+        facts: Facts = cuda_probes().survey()
     except (ImportError, RuntimeError) as error:
-        return {"gpus": [], "links": [], "error": _explain(error)}
+        return {"gpus": [], "links": [], "error": _fault(error)}
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
-        facts["torch_error"] = _explain(error)
+        facts["torch_error"] = summarize(error)
     return facts
-
-
-def _response_s(index: int) -> float:
-    """How soon the GPU finishes the smallest piece of work. It polls, since a wait could last for ever."""
-    from .._engines.cuda import driver
-    from .._engines.cuda.driver import call, cu
-    from .._engines.cuda.streams import wait_until
-
-    times = []
-    with driver.current(index):
-        stream, word = (
-            call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING),
-            call(cu.cuMemAlloc, 4),
-        )
-        for _ in range(5):
-            start = time.monotonic()
-            call(cu.cuMemsetD32Async, word, 0, 1, stream)
-            if not wait_until(lambda: driver.finished(cu.cuStreamQuery, stream), _PATIENCE_S):
-                raise TimeoutError(f"the GPU did not finish a 4-byte write in {_PATIENCE_S:g} s")
-            times.append(time.monotonic() - start)
-    return min(times)
 
 
 def each_alone(team: Team) -> list[Facts]:
     """Whether each GPU works with no peer, so that its own faults are not blamed on a link."""
     facts: Facts = {"rank": team.rank, "gpu": team.device.index}
     try:
-        facts["response_s"] = _response_s(team.device.index)
+        facts["response_s"] = cuda_probes().response_s(team.device.index, _PATIENCE_S)
         with Communicator.from_store(dist.HashStore(), 0, 1, team.device, **_OPTIONS) as communicator:
             source, target = torch.ones(8).to(team.device), torch.zeros(8).to(team.device)
             communicator.all_reduce(source, out=target)
             communicator.check()
             if not torch.equal(target.cpu(), torch.ones(8)):
-                facts["error"] = "a kernel was launched, and did not write its output"
+                facts["error"] = Fault("a kernel was launched, and did not write its output", Cause.NOT_RUN)
     except Exception as error:
-        facts["error"] = _explain(error)
+        facts["error"] = _fault(error)
     return team.gather(facts)
 
 
-def _transfer(communicator: Communicator) -> str:
+def _transfer(communicator: Communicator) -> Fault | None:
     """One-shot reads the peer's memory, and two-shot also writes it."""
     wrong = []
     # Swapping the two ranks' inputs keeps the sum and changes what each holds, which shows stale reads.
@@ -114,10 +85,10 @@ def _transfer(communicator: Communicator) -> str:
         communicator.check()
         if workload.count_wrong(exact=True):
             wrong.append(algorithm)
-    return f"{wrong[0]} gave wrong sums" if wrong else ""
+    return Fault(f"{wrong[0]} gave wrong sums", Cause.WRONG_RESULTS) if wrong else None
 
 
-def each_pair(team: Team) -> list[Facts]:
+def each_pair(team: Team) -> dict[tuple[int, ...], Fault | None]:
     """A communicator and a transfer between every two ranks. Pairing by XOR keeps all ranks busy at once."""
     assert dist.group.WORLD
     found = []
@@ -133,28 +104,29 @@ def each_pair(team: Team) -> list[Facts]:
             ) as communicator:
                 error = _transfer(communicator)
         except RuntimeError as failure:
-            error = _explain(failure)
+            error = _fault(failure)
             if team.device.type == "cuda":
-                _response_s(team.device.index)  # raises if this GPU has stopped, rather than the link
+                # This raises if the GPU has stopped, rather than the link.
+                cuda_probes().response_s(team.device.index, _PATIENCE_S)
         found.append((pair, error))
-    errors: dict[tuple[int, ...], str] = {}
-    for pair, error in sorted(entry for entries in team.gather(found) for entry in entries):
-        errors[tuple(pair)] = errors.get(tuple(pair)) or error
-    return [{"ranks": list(pair), "error": error or None} for pair, error in errors.items()]
+    faults: dict[tuple[int, ...], Fault | None] = {}
+    for pair, error in (entry for entries in team.gather(found) for entry in entries):
+        faults[tuple(pair)] = faults.get(tuple(pair)) or error
+    return dict(sorted(faults.items()))
 
 
-def all_together(seconds: float, team: Team) -> tuple[str, Hardware | None, list[Facts]]:
+def all_together(seconds: float, team: Team) -> tuple[Fault | None, Hardware | None, list[Facts]]:
     """Builds the communicator that a job would. Returns why it fell back, its hardware and its choices."""
     with Communicator(device=team.device, timeout=seconds) as communicator:
-        policy = communicator._collectives.policy
-        if policy.declined:
-            return policy.declined, None, []
+        policy, hardware, cause = setup_of(communicator)
+        if cause:
+            return Fault(str(policy.declined), cause), None, []
         ranges = [
             {
                 "up_to": None if row.up_to == ANY_SIZE else row.up_to,
                 "algorithm": row.algorithm,
-                "kernels": Route(row.algorithm, row.kernels).plan().kernels,
+                "kernels": None if ALGORITHMS[row.algorithm] is FALLBACK else row.kernels,
             }
             for row in rows(policy, torch.bfloat16)
         ]
-        return "", communicator._hardware, ranges
+        return None, hardware, ranges

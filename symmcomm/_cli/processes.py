@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn, TypeVar
 
-from .._environment import log
-from .._errors import name_ranks
+from .._base.causes import Cause, cause_of
+from .._base.environment import log
+from .._base.words import name_ranks
 from .errors import CommandError
 
 T = TypeVar("T")
@@ -28,9 +29,9 @@ _ECHO_S = 0.3  # one rank's failure makes the others fail too, and they may repo
 class ChildError(CommandError):
     """Children died, raised or were stuck."""
 
-    def __init__(self, ranks: Sequence[int], cause: str) -> None:
-        super().__init__(f"{name_ranks(ranks)} {cause}")
-        self.cause = cause
+    def __init__(self, ranks: Sequence[int], fate: str, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(f"{name_ranks(ranks)} {fate}")
+        self.fate, self.cause = fate, cause
 
 
 def summarize(error: BaseException) -> str:
@@ -50,7 +51,7 @@ def _serve(function: Callable[[], object], reply: Connection, parent: int) -> No
             except (CommandError, BrokenPipeError) as error:
                 outcome = (None, error)
             except Exception as error:
-                outcome = (None, summarize(error))
+                outcome = (None, (f"failed with {summarize(error)}", cause_of(error)))
             reply.send_bytes(pickle.dumps(outcome))
     finally:
         os._exit(0)  # an orderly shutdown of NCCL or Gloo could wait for a peer that is gone
@@ -81,13 +82,14 @@ def _collect(pids: Sequence[int], replies: Sequence[Connection], seconds: float)
             if isinstance(error, Exception):
                 raise error
             if error:
-                failures.append(ChildError([index], f"failed with {error}"))
+                failures.append(ChildError([index], *error))
         if failures:
             deadline = min(deadline, time.monotonic() + _ECHO_S)
     if failures:
         raise failures[0]
     if waiting:
-        raise ChildError([replies.index(reply) for reply in waiting], f"did not finish in {seconds:g} s")
+        stuck = [replies.index(reply) for reply in waiting]
+        raise ChildError(stuck, f"did not finish in {seconds:g} s", Cause.STUCK)
     return [results[index] for index in range(len(pids))]
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from .._errors import CollectiveError
+from ..errors import CollectiveError
 from ..kernels import layout
 from .errors import CommandError, UsageError
 from .processes import run_forked, summarize

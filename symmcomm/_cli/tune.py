@@ -8,12 +8,24 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import Any
 
-from .._communicator import Communicator
-from .._dispatch.calls import ALGORITHMS
-from .._dispatch.choose import Policy, Route, choose
-from .._dispatch.stored import save_table, table_path
-from .._dispatch.table import KIB, Hardware, Row, Table, default_table
-from .._engines.cuda import launches
+from .. import Communicator
+from .._api.internal import (
+    ALGORITHMS,
+    FALLBACK,
+    KERNEL_DTYPES,
+    KIB,
+    CallPlan,
+    Hardware,
+    Row,
+    Table,
+    default_table,
+    launch_shape,
+    pin_plan,
+    plan_call,
+    save_table,
+    setup_of,
+    table_path,
+)
 from ..kernels import layout
 from . import machine
 from .bench import Case, check_graphs, default_type
@@ -25,42 +37,39 @@ from .team import Team, count_gpus, place, run_team, speaks
 from .timing import Schedule, measure, own_core, own_stream
 from .workload import Workload
 
-FALLBACK = Route("fallback", "")
+FALLING_BACK = CallPlan(FALLBACK, "")
 _GRIDS = (0, 8, 16, 32, layout.MAX_BLOCKS // 2, layout.MAX_BLOCKS)  # 0 is the algorithm's default
-_NOISE = 1.03  # a route must win by this factor to displace the one before it, so that tables stay short
+_NOISE = 1.03  # a plan must win by this factor to displace the one before it, so that tables stay short
 _LATENCY_BOUND = 4 * KIB  # up to here, what wins at one size wins at all smaller ones
 _REPLAYS = 5
 
-Timings = Mapping[int, Mapping[Route, float]]  # microseconds, by size and route
+Timings = Mapping[int, Mapping[CallPlan, float]]  # microseconds, by size and plan
 
 
-def kernel_routes(kind: str) -> list[Route]:
+def kernel_plans(kind: str) -> list[CallPlan]:
     """Every algorithm in every language that has it."""
-    if kind == "cpu":
-        return [Route("one_shot", "cpu"), Route("two_shot", "cpu")]
     return [
-        Route(algorithm, language)
-        for algorithm in ALGORITHMS
-        for language in ("cuda", "triton")
-        if algorithm != "fallback" and (algorithm, language) != ("push_two_shot", "triton")
+        CallPlan(algorithm, language)
+        for algorithm in ALGORITHMS.values()
+        for language in sorted(algorithm.languages)
+        if algorithm is not FALLBACK and (language == "cpu") == (kind == "cpu")
     ]
 
 
-def _launches(communicator: Communicator, workload: Workload) -> list[list[Route]]:
-    """The routes for one size. Those in one list launch the same grid, so one timing serves them all."""
-    gpu = communicator._pipeline.gpu
-    if not gpu:
-        return [[route] for route in kernel_routes("cpu")]
-    alike: dict[object, list[Route]] = {}
-    for route, blocks in itertools.product(kernel_routes("cuda"), _GRIDS):
-        if route.algorithm != "push_one_shot" or workload.size <= gpu.push_one_shot_bytes:
-            route = route._replace(blocks=blocks)
-            launch = launches.collective(gpu.geometry, workload.call, route)[0]
-            alike.setdefault((launch.variant, launch.blocks), []).append(route)
+def _candidates(communicator: Communicator, workload: Workload) -> list[list[CallPlan]]:
+    """The plans for one size. Those in one list launch the same grid, so one timing serves them all."""
+    kind, policy = communicator.device.type, setup_of(communicator).policy
+    alike: dict[object, list[CallPlan]] = {}
+    for plan, blocks in itertools.product(kernel_plans(kind), _GRIDS if kind == "cuda" else [0]):
+        algorithm, plan = plan.algorithm, plan._replace(blocks=blocks)
+        if algorithm.takes(workload.call.dtype) and (
+            algorithm.chunks_well or workload.size <= policy.capacity(algorithm)
+        ):
+            alike.setdefault(launch_shape(communicator, workload.call, plan), []).append(plan)
     return list(alike.values())
 
 
-def _fastest(times: Mapping[Route, float], incumbent: Route | None) -> Route:
+def _fastest(times: Mapping[CallPlan, float], incumbent: CallPlan | None) -> CallPlan:
     best = min(times, key=times.__getitem__)
     return (
         incumbent if incumbent and incumbent in times and times[incumbent] <= times[best] * _NOISE else best
@@ -71,13 +80,15 @@ def build_table(timings: Timings, defaults: Table) -> Table:
     """Each size's winner serves up to halfway to the next size. Other sizes keep the defaults."""
     sizes = sorted(timings)
     limits = [*(math.isqrt(size * following) for size, following in itertools.pairwise(sizes)), sizes[-1]]
-    spans: list[tuple[int, Route, Route]] = []
+    spans: list[tuple[int, CallPlan, CallPlan]] = []
     winner = understudy = None
     for size, limit in zip(sizes, limits, strict=True):
         winner = _fastest(timings[size], winner)
-        # The push algorithms take only three types, so the others need a row of their own.
+        # Where the winner takes only some types, the others need a row of their own.
         general = {
-            route: time for route, time in timings[size].items() if not route.algorithm.startswith("push")
+            plan: time
+            for plan, time in timings[size].items()
+            if all(map(plan.algorithm.takes, KERNEL_DTYPES))
         }
         understudy = winner if winner in general else _fastest(general, understudy)
         if spans and spans[-1][1:] == (winner, understudy):
@@ -87,17 +98,17 @@ def build_table(timings: Timings, defaults: Table) -> Table:
     return (
         *(below if sizes[0] > _LATENCY_BOUND else ()),
         *(
-            Row(limit, route.algorithm, route.kernels, route.blocks)
-            for limit, *routes in spans
-            for route in dict.fromkeys(routes)
+            Row(limit, plan.algorithm.name, plan.kernels, plan.blocks)
+            for limit, *plans in spans
+            for plan in dict.fromkeys(plans)
         ),
     )
 
 
-def route_name(route: Route) -> str:
-    if route.falls_back:
+def plan_name(plan: CallPlan) -> str:
+    if plan.falls_back:
         return "fallback"
-    return f"{route.algorithm}/{route.kernels}{f', {route.blocks} blocks' if route.blocks else ''}"
+    return f"{plan.algorithm.name}/{plan.kernels}{f', {plan.blocks} blocks' if plan.blocks else ''}"
 
 
 def _line(size: str, fastest: str, *times: str) -> str:
@@ -106,22 +117,23 @@ def _line(size: str, fastest: str, *times: str) -> str:
 
 def _time_size(
     team: Team, communicator: Communicator, workload: Workload, schedule: Schedule, falls_back: bool
-) -> dict[Route, float]:
-    times: dict[Route, float] = {}
-    for routes in [*_launches(communicator, workload), *([[FALLBACK]] if falls_back else [])]:
-        if routes[0].falls_back:
+) -> dict[CallPlan, float]:
+    times: dict[CallPlan, float] = {}
+    for plans in [*_candidates(communicator, workload), *([[FALLING_BACK]] if falls_back else [])]:
+        if plans[0].falls_back:
             measured = measure(team, workload, workload.on(communicator, "fallback"), schedule, exact=False)
         else:
-            action = workload.on_route(communicator, routes[0])
+            pin_plan(communicator, workload.call, plans[0])
+            action = workload.on(communicator, plans[0].algorithm.name)
             with own_core(team):
                 measured = measure(team, workload, action, schedule, exact=True)
         communicator.check()
         if measured.wrong:
             raise CommandError(
-                f"{route_name(routes[0])} gave {measured.wrong} wrong values at {format_size(workload.size)},"
+                f"{plan_name(plans[0])} gave {measured.wrong} wrong values at {format_size(workload.size)},"
                 " so no table was written; run `symmcomm doctor`"
             )
-        times |= dict.fromkeys(routes, measured.times.median)
+        times |= dict.fromkeys(plans, measured.times.median)
     return times
 
 
@@ -134,10 +146,10 @@ def _tune(arguments: Namespace, cases: list[Case], team: Team) -> tuple[Hardware
     falls_back = backend.name == "nccl" or not on_gpu or (arguments.backend == "gloo" and not replays)
     timings = {}
     with own_stream(team.device), Communicator(device=team.device, fallback=backend.group) as communicator:
-        policy, hardware = communicator._collectives.policy, communicator._hardware
+        policy, hardware, _ = setup_of(communicator)
         if not hardware:
             raise CommandError(f"there is nothing to tune, since the kernels are off: {policy.declined}")
-        untuned: Policy = dataclasses.replace(policy, table=default_table(hardware))
+        untuned = dataclasses.replace(policy, table=default_table(hardware))
         mode = "in a CUDA graph" if replays else "eager"
         console.print(f"# {team.world} ranks, {hardware.name}, link {hardware.link}; {cases[0].type}, {mode}")
         if not falls_back:
@@ -151,11 +163,12 @@ def _tune(arguments: Namespace, cases: list[Case], team: Team) -> tuple[Hardware
                 "all_reduce", case.size, case.dtype, "sum", team.rank, team.world, team.device
             )
             times = timings[case.size] = _time_size(team, communicator, workload, schedule, falls_back)
-            best, default = _fastest(times, None), choose(untuned, workload.call)._replace(reason="")
+            best, default = _fastest(times, None), plan_call(untuned, workload.call)._replace(reason="")
+            default = FALLING_BACK if default.falls_back else default
             cells = (
-                format_time(times[route]) if route in times else "-" for route in (best, default, FALLBACK)
+                format_time(times[plan]) if plan in times else "-" for plan in (best, default, FALLING_BACK)
             )
-            console.print(_line(format_size(case.size), route_name(best), *cells))
+            console.print(_line(format_size(case.size), plan_name(best), *cells))
     settings = {
         "type": cases[0].type,
         "iterations": schedule.iterations,
@@ -176,7 +189,7 @@ def run(arguments: Namespace) -> int:
     if speaks():
         path = arguments.output or table_path(hardware)
         medians = {
-            str(size): {route_name(route): round(time, 3) for route, time in times.items()}
+            str(size): {plan_name(plan): round(time, 3) for plan, time in times.items()}
             for size, times in timings.items()
         }
         table = build_table(timings, default_table(hardware))

@@ -6,10 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from .._communicator import Communicator
-from .._dispatch.calls import ALGORITHMS, Call
-from .._dispatch.choose import Route
-from .._engines.fallback import Fallback
+from .. import Communicator
+from .._api.internal import COLLECTIVES, Call, Fallback
 
 _PERIOD = 65521  # inputs repeat, to be cheap at any size; a prime, so that misplaced data never lines up
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -49,7 +47,10 @@ class Workload:
     ) -> None:
         pieces = 1 if collective == "all_reduce" else world
         count = size // dtype.itemsize // pieces
-        self.call, self.size = Call(collective, dtype, count, op), count * pieces * dtype.itemsize
+        self.call, self.size = (
+            Call(COLLECTIVES[collective], dtype, count, op),
+            count * pieces * dtype.itemsize,
+        )
         self._world = world
         inputs, result = _pattern(world, dtype, op)
 
@@ -66,37 +67,20 @@ class Workload:
 
     def on(self, communicator: Communicator, algorithm: str = "auto") -> Callable[[], object]:
         source, target, op = self.source, self.target, self.call.op
-        if self.call.collective == "all_gather":
+        if self.call.collective.name == "all_gather":
             return lambda: communicator.all_gather(source, out=target)
-        if self.call.collective == "reduce_scatter":
+        if self.call.collective.name == "reduce_scatter":
             return lambda: communicator.reduce_scatter(source, op, out=target)
         return lambda: communicator.all_reduce(source, op, algorithm=algorithm)
-
-    def on_route(self, communicator: Communicator, route: Route) -> Callable[[], object]:
-        """An all-reduce in a given language and grid, by the steps of a repeated `all_reduce`."""
-        pipeline, tensor, op, algorithm = communicator._pipeline, self.source, self.call.op, route.algorithm
-        assert pipeline.engine
-        prepared, address = pipeline.engine.prepare(self.call, route), tensor.data_ptr()
-        if len(prepared) == 1:
-            pipeline.shortcut.remember(tensor, op, algorithm, prepared[0], ALGORITHMS[algorithm])
-
-        def run() -> None:
-            status = pipeline.shortcut.all_reduce(tensor, op, None, algorithm)
-            if status is None:
-                pipeline.run(prepared, address, address)
-            elif status:
-                pipeline.fail(status)
-
-        return run
 
     def on_group(self, group: dist.ProcessGroup) -> Callable[[], object]:
         """The backend's own collective, with none of symmcomm's checks before it."""
         source, target, call = self.source, self.target, self.call
-        if call.collective == "all_reduce" and call.op != "avg":
+        if call.collective.name == "all_reduce" and call.op != "avg":
             op = getattr(dist.ReduceOp, call.op.upper())
             return lambda: dist.all_reduce(source, op, group)
         fallback = Fallback(group, source.device)  # knows each backend's and torch version's spelling
-        return lambda: fallback.start(call, call.op, source, target)()
+        return lambda: fallback.start(call, call.op, (source, target))()
 
     def reset(self) -> None:
         self.target.zero_()

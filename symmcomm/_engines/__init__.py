@@ -1,1 +1,1 @@
-"""The engines that run a call: CUDA, CPU and the fallback."""
+"""The engines, which turn a planned call into launches. Nothing above them asks which one it has."""

@@ -3,18 +3,21 @@
 import functools
 import platform
 from collections.abc import Mapping, Sequence
+from mmap import mmap
 from pathlib import Path
 
 import torch
 
-from .. import _C, _shared_memory
-from .._dispatch.calls import ALGORITHMS, COLLECTIVES, KERNEL_DTYPES, KERNEL_OPS, Call
-from .._dispatch.choose import Route
-from .._dispatch.table import Hardware
-from .._health.control import Control
-from .._options import Options
+from .. import _C
+from .._base import shared_memory
+from .._base.causes import Cause, Obstacle
+from .._plan.algorithms import FALLBACK
+from .._plan.collectives import Call
+from .._plan.defaults import ANY_SIZE, Hardware
+from .._plan.dtypes import KERNEL_DTYPES, KERNEL_OPS
+from .._plan.planner import CallPlan
 from ..kernels import layout
-from .base import Device
+from .interface import Device, KernelEngine, Program
 
 
 @functools.cache
@@ -27,20 +30,19 @@ def cpu_name() -> str:
     return f"{next(names, platform.machine())} ({_C.vector_path()})"
 
 
-class CpuEngine:
-    push_one_shot_bytes = 0
+class CpuEngine(KernelEngine):
+    region_bytes = ANY_SIZE  # a kernel takes its own chunks
     _native: _C.CpuEngine | None = None
 
-    def __init__(self, options: Options) -> None:
-        if options.world > layout.MAX_CPU_RANKS:
-            raise ValueError(f"the CPU engine takes up to {layout.MAX_CPU_RANKS} ranks, not {options.world}")
-        self.device, self._rank, self._world = options.device, options.rank, options.world
-        self._segment_bytes = _C.segment_bytes(options.world, options.workspace_bytes or 0)
-        if not self._segment_bytes:
-            raise ValueError(
-                f"workspace_bytes={options.workspace_bytes} is too small for {options.world} ranks"
+    def __init__(self, device: torch.device, rank: int, world: int, workspace_bytes: int | None) -> None:
+        if world > layout.MAX_CPU_RANKS:
+            raise Obstacle(
+                f"the CPU engine takes up to {layout.MAX_CPU_RANKS} ranks, not {world}", Cause.TOO_MANY_RANKS
             )
-        self._segments: list[_shared_memory.Mapping] = []
+        self.device, self._rank, self._world = device, rank, world
+        self._segment_bytes = _C.segment_bytes(world, workspace_bytes or 0)
+        if not self._segment_bytes:
+            raise ValueError(f"workspace_bytes={workspace_bytes} is too small for {world} ranks")
 
     def describe(self) -> Device:
         return {"name": cpu_name()}
@@ -52,47 +54,29 @@ class CpuEngine:
         return Hardware(devices[0]["name"], 0, links[0], self._world)
 
     def allocate(self) -> int:
-        return _shared_memory.create("workspace", self._segment_bytes)
+        return shared_memory.create("workspace", self._segment_bytes)
 
-    def attach(self, descriptors: Mapping[int, int], control: Control) -> None:
-        for rank in range(self._world):
-            self._segments.append(_shared_memory.Mapping(descriptors[rank], self._segment_bytes))
-        addresses = [segment.address for segment in self._segments]
-        self._native = _C.CpuEngine(self._rank, addresses, self._segment_bytes, control.address)
+    def attach(self, descriptors: Mapping[int, int], control: mmap) -> None:
+        segments = [
+            shared_memory.attach(descriptors[rank], self._segment_bytes) for rank in range(self._world)
+        ]
+        self._native = _C.CpuEngine(self._rank, tuple(map(memoryview, (*segments, control))))
 
-    def load(self, routes: Sequence[tuple[torch.dtype, Route]]) -> None:
+    def load(self, calls: Sequence[tuple[Call, CallPlan]], seconds: float) -> None:
         """The kernels are part of the extension."""
 
-    def set_timeout(self, seconds: float) -> None:
+    def prepare(self, call: Call, plan: CallPlan, signature: int) -> Program:
         assert self._native
-        self._native.set_timeout(int(seconds * 1e9))
-
-    def prepare(self, call: Call, route: Route) -> Sequence[_C.Prepared]:
-        assert self._native
-        signature = call.signature(route.algorithm)
-        if route.falls_back:
-            return (self._native.prepare(signature, 0, layout.ALL_REDUCE, layout.HANDSHAKE, 0, 0),)
-        # A batch arrives packed into one tensor.
-        collective = COLLECTIVES[call.collective.removesuffix("_coalesced")]
-        codes = (collective, ALGORITHMS[route.algorithm], KERNEL_DTYPES[call.dtype], KERNEL_OPS[call.op])
-        return (self._native.prepare(signature, call.elements, *codes),)
-
-    def run(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> int:
-        return prepared[0].run(source, target)
-
-    def drain(self, seconds: float) -> bool:
-        return True
-
-    def device_error(self) -> int:
-        return 0
-
-    def name_error(self, code: int) -> str:
-        return str(code)
+        if plan.falls_back or not call.elements:
+            return Program(self._native.prepare(FALLBACK.stem, signature, 0, 0, 0, []))
+        if call.collective.batched and not plan.packed:
+            messages = [(index, index, size, size) for index, size in enumerate(call.part_bytes())]
+        else:
+            messages = [(0, 1, call.bytes, call.bytes * call.collective.pieces(1, self._world))]
+        dtype = KERNEL_DTYPES[call.dtype] if call.collective.reduces else layout.BYTES
+        codes = dtype, KERNEL_OPS[call.op], int(call.detail("src"))
+        return Program(self._native.prepare(plan.algorithm.stem, signature, *codes, messages))
 
     def close(self) -> None:
         if self._native:
             self._native.close()
-        while self._segments:
-            self._segments.pop().close()
-
-    forget = close

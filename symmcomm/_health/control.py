@@ -6,7 +6,8 @@ import zlib
 from dataclasses import dataclass
 
 from .. import _C
-from .._shared_memory import Mapping
+from .._base import shared_memory
+from .._plan.signature import SELF_TEST
 from ..kernels import layout
 
 
@@ -19,22 +20,32 @@ class Record:
     device_error: int = 0
     faults: frozenset[int] = frozenset()
     missing: frozenset[int] = frozenset()
+    tests: int = 0
+    timeout: float = 0  # in seconds; that of the call which timed out, if one did
+    refused: int = 0
+    noted: tuple[int, str] = (0, "")  # a digested signature, and the size that it stands for
+    reason: str = ""
+
+    @property
+    def number(self) -> int:
+        """Of its last call, as the user counts them."""
+        return self.call - self.tests
 
 
 def control_bytes(world: int) -> int:
-    return -(-(layout.CONTROL_RECORDS + world * layout.RECORD_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE
+    return -(-layout.record_offset(world) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-class Control(Mapping):
+class Control:
     def __init__(self, descriptor: int, rank: int, world: int) -> None:
-        super().__init__(descriptor, control_bytes(world))
+        self.memory = shared_memory.attach(descriptor, control_bytes(world))
         self.rank, self.world = rank, world
-        self.abort_address = self.address + layout.CONTROL_ABORT
-        self.faults_address = self.address + self._offset(rank, layout.RECORD_FAULTS)
 
-    @staticmethod
-    def _offset(rank: int, field: int) -> int:
-        return layout.CONTROL_RECORDS + rank * layout.RECORD_BYTES + field
+    def close(self) -> None:
+        """Goes on with a private copy, so that a thread which is late to notice needs no check."""
+        private = shared_memory.attach(-1, len(self.memory))
+        private[:] = self.memory
+        self.memory = private
 
     def _words(self, offset: int, count: int = 1) -> tuple[int, ...]:
         return struct.unpack_from(f"{count}Q", self.memory, offset)
@@ -43,39 +54,60 @@ class Control(Mapping):
         return frozenset(index for index, word in enumerate(self._words(offset, count)) if word)
 
     def _swap(self, offset: int, expected: int, desired: int) -> int:
-        if self.memory.closed:
-            raise ValueError("the control block is closed")
-        return _C.compare_and_swap(self.address + offset, expected, desired)
+        return _C.compare_and_swap(self.memory, offset, expected, desired)
 
     def own(self, field: int) -> int:
-        return self._words(self._offset(self.rank, field))[0]
+        return self._words(layout.record_offset(self.rank, field))[0]
 
     def set_own(self, field: int, value: int) -> None:
-        self._swap(self._offset(self.rank, field), self.own(field), value)
+        self._swap(layout.record_offset(self.rank, field), self.own(field), value)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.set_own(layout.RECORD_TIMEOUT, round(seconds * 1e9))
+
+    def write_note(self, field: int, text: str) -> None:
+        struct.pack_into(
+            f"{layout.NOTE_BYTES}s", self.memory, layout.record_offset(self.rank, field), text.encode()
+        )
 
     def record(self, rank: int) -> Record:
         def word(field: int) -> int:
-            return self._words(self._offset(rank, field))[0]
+            return self._words(layout.record_offset(rank, field))[0]
+
+        def note(field: int) -> str:
+            (text,) = struct.unpack_from(
+                f"{layout.NOTE_BYTES}s", self.memory, layout.record_offset(rank, field)
+            )
+            return str(text.rstrip(b"\0").decode(errors="ignore"))
 
         # Each flag is read before what it vouches for.
-        faults = self._set_words(self._offset(rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
+        faults = self._set_words(layout.record_offset(rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
         left = bool(word(layout.RECORD_LEFT))
         return Record(
             call=word(layout.RECORD_CALL),
-            signature=word(layout.RECORD_SIGNATURE) >> layout.TAG_BITS << layout.TAG_BITS,
+            signature=word(layout.RECORD_SIGNATURE) >> layout.TAG_BITS << layout.TAG_BITS & ~SELF_TEST,
             done=word(layout.RECORD_DONE),
             left=left,
             device_error=word(layout.RECORD_DEVICE_ERROR),
             faults=faults,
-            missing=self._set_words(self._offset(rank, layout.RECORD_MISSING), self.world),
+            missing=self._set_words(layout.record_offset(rank, layout.RECORD_MISSING), self.world),
+            tests=word(layout.RECORD_TESTS),
+            timeout=(word(layout.RECORD_EXPIRED) or word(layout.RECORD_TIMEOUT)) / 1e9,
+            refused=word(layout.RECORD_REFUSED),
+            noted=(word(layout.RECORD_NOTED), note(layout.RECORD_CALL_NOTE)),
+            reason=note(layout.RECORD_REASON_NOTE),
         )
 
     def records(self) -> list[Record]:
         return [self.record(rank) for rank in range(self.world)]
 
+    def faults(self) -> frozenset[int]:
+        """This rank's."""
+        return self._set_words(layout.record_offset(self.rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
+
     def troubled(self) -> bool:
         """Whether any rank has raised the abort word, or a call of this rank has given up."""
-        faults = self._words(self._offset(self.rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
+        faults = self._words(layout.record_offset(self.rank, layout.RECORD_FAULTS), layout.FAULT_POISONED)
         return bool(self._words(layout.CONTROL_ABORT)[0]) or any(faults)
 
     def raise_abort(self) -> None:
@@ -85,13 +117,15 @@ class Control(Mapping):
         winner = self._swap(layout.CONTROL_VERDICT, 0, 0)  # a load that acquires
         if not winner:
             return None
-        start, end = self._offset(winner - 1, layout.RECORD_VERDICT), self._offset(winner, 0)
+        start, end = layout.record_offset(winner - 1, layout.RECORD_VERDICT), layout.record_offset(winner)
         return zlib.decompressobj().decompress(self.memory[start:end])
 
     def propose(self, verdict: bytes) -> bytes:
         """Publishes `verdict` unless another rank was first. Returns the one that won."""
-        packed = zlib.compress(verdict)
-        room = layout.RECORD_BYTES - layout.RECORD_VERDICT
-        struct.pack_into(f"{room}s", self.memory, self._offset(self.rank, layout.RECORD_VERDICT), packed)
+        room, offset = (
+            layout.RECORD_BYTES - layout.RECORD_VERDICT,
+            layout.record_offset(self.rank, layout.RECORD_VERDICT),
+        )
+        struct.pack_into(f"{room}s", self.memory, offset, zlib.compress(verdict))
         self._swap(layout.CONTROL_VERDICT, 0, self.rank + 1)
         return self.verdict() or verdict

@@ -5,21 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence, Set
 from dataclasses import astuple, dataclass
 
-from .._dispatch.calls import describe
-from .._errors import (
-    ERRORS,
+from .. import errors
+from .._base.words import name_ranks
+from .._plan.signature import describe, is_digested
+from ..errors import (
     AbortedError,
     CollectiveError,
     CollectiveTimeoutError,
     MismatchError,
     PeerLostError,
     RankState,
-    name_ranks,
 )
 from ..kernels import layout
 from .control import Record
 
-_LONGEST_MESSAGE = 1500  # keeps a verdict of 64 ranks inside one record
+_LONGEST_MESSAGE, _LONGEST_CALL = 1500, 100  # these keep a verdict of 64 ranks inside one record
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Verdict:
     @staticmethod
     def decode(encoded: bytes) -> "Verdict":
         kind, message, culprits, states = json.loads(encoded)
-        return Verdict(ERRORS[kind], message, tuple(culprits), tuple(RankState(*state) for state in states))
+        return Verdict(
+            getattr(errors, kind), message, tuple(culprits), tuple(RankState(*state) for state in states)
+        )
 
 
 @dataclass(frozen=True)
 class Context:
     """What the records do not say."""
 
-    timeouts: Sequence[float]  # by rank
-    self_test_calls: int = 0  # users count calls without these
     records_done: bool = True  # False on GPUs, whose kernels spare themselves that store
     name_error: Callable[[int], str] = str
 
@@ -75,6 +75,9 @@ def settled(records: Sequence[Record], dead: Set[int]) -> bool:
     call = failed_call(records)
     # In a mismatch every rank has entered, though its record may still be on its way.
     mismatch = _with_fault(records, layout.FAULT_MISMATCH)
+    noted = dict(record.noted for record in records)
+    if mismatch and any(is_digested(r.signature) and r.signature not in noted for r in records):
+        return False
     return all(
         rank in dead
         or r.left
@@ -106,11 +109,10 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         by_signature[records[rank].signature].append(rank)
     camps = sorted(by_signature.values(), key=len, reverse=True)
 
-    def number(raw: int) -> int:
-        return raw - context.self_test_calls
+    sizes = dict(record.noted for record in records)
 
     def last_call(rank: int) -> str:
-        return f"last call #{number(records[rank].call)}" if number(records[rank].call) else "no call yet"
+        return f"last call #{records[rank].number}" if records[rank].number else "no call yet"
 
     def each(ranks: Set[int], say: Callable[[int], str]) -> str:
         return "; ".join(f"rank {rank} {say(rank)} ({last_call(rank)})" for rank in sorted(ranks))
@@ -123,6 +125,8 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         )
     elif culprits := set(dead):
         kind, state, cause = PeerLostError, "dead", each(culprits, lambda _: "died")
+    elif culprits := _with_fault(records, layout.FAULT_WRONG):
+        state, cause = "device_error", each(culprits, lambda _: "got wrong results in the kernel's self-test")
     elif culprits := _with_fault(records, layout.FAULT_OVERLAP):
         cause = (
             each(culprits, lambda _: "ran two calls at once") + "; use one communicator per concurrent stream"
@@ -131,7 +135,7 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         # Without that fault, a second camp is a rank that was read between two calls.
         kind, state = MismatchError, "mismatched"
         culprits = set(entered) - set(camps[0] if len(camps[0]) > len(camps[1]) else ())
-        calls = (f"{name_ranks(camp)} called {describe(records[camp[0]].signature)}" for camp in camps)
+        calls = (f"{name_ranks(camp)} called {describe(records[camp[0]].signature, sizes)}" for camp in camps)
         who = "the ranks" if len(culprits) == len(entered) else name_ranks(culprits)
         cause = f"{who} disagreed: {'; '.join(calls)}"
     elif culprits := left_too_early(records):
@@ -139,13 +143,15 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         cause = each(culprits, lambda _: "had closed its communicator or exited")
     elif timed_out := _with_fault(records, layout.FAULT_TIMEOUT):
         kind, culprits = CollectiveTimeoutError, stalled(records)
-        outcome = f"timed out after {min(context.timeouts[rank] for rank in timed_out):g} s"
+        outcome = f"timed out after {min(records[rank].timeout for rank in timed_out):g} s"
         cause = each(
             culprits, lambda rank: "never entered it" if records[rank].call < call else "stalled inside it"
         )
     elif culprits := _with_fault(records, layout.FAULT_INTERRUPTED):
         kind, outcome = AbortedError, "was aborted"
-        cause = each(culprits, lambda _: "called abort(), was interrupted or closed")
+        cause = each(
+            culprits, lambda rank: records[rank].reason or "called abort(), was interrupted or closed"
+        )
     else:  # a mismatch, with a rank that stopped between sending its signature and recording it
         kind, state, culprits = MismatchError, "mismatched", set(range(len(records))) - set(entered)
         cause = each(culprits, lambda _: "made another call")
@@ -160,16 +166,21 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         if record.call != call:
             return "not_entered" if record.call < call else "done"
         unfinished = record.done < call if context.records_done else rank in held_up | culprits
-        return "in_progress" if unfinished and number(call) else "done"
+        return "in_progress" if unfinished and record.number else "done"
 
     states = tuple(
-        RankState(state_of(rank, r), number(r.call), str(describe(r.signature)) if number(r.call) else "")
+        RankState(
+            state_of(rank, r), r.number, str(describe(r.signature, sizes))[:_LONGEST_CALL] if r.number else ""
+        )
         for rank, r in enumerate(records)
     )
     subject = "the communicator"
     if held_up:
-        described = describe(records[camps[0][0]].signature)
-        subject = f"{described.collective} #{number(call)} ({described.data})"
+        typical = records[camps[0][0]]
+        described = describe(typical.signature, sizes)
+        subject = (
+            f"{described.collective} #{typical.number}{f' ({described.data})' if described.data else ''}"
+        )
     message = f"{subject} {outcome}: {cause}"
     waiting = held_up - culprits
     if waiting and kind is not MismatchError:

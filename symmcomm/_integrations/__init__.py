@@ -1,1 +1,1 @@
-"""Adapters for torch.distributed, torch.compile and inference servers."""
+"""Ways in from other software: torch.distributed and the inference servers."""

@@ -2,13 +2,15 @@
 
 from typing import Any
 
-NAME = "symmcomm"
+from .c10d import NAME
 
 
 def _create(options: Any, nccl_options: Any) -> Any:
-    from .backend import Backend
+    import torch
 
-    return Backend(options, nccl_options)
+    from .c10d import backend, old_torch
+
+    return (backend.Backend if torch.__version__ >= (2, 14) else old_torch.Group)(options, nccl_options)
 
 
 def register() -> None:

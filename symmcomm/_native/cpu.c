@@ -3,15 +3,28 @@
 
 #include "engine.h"
 
+enum { BRIEF_BYTES = 64 << 10 }; /* over all ranks' pieces */
+
 typedef struct {
     PyObject_HEAD
     sc_engine *engine;
+    PyObject *memories; /* a tuple of views, which keep the segments and the control block mapped */
+    int world;
+    int running;
+    bool closed; /* the memory goes with the last running call */
 } CpuEngine;
 
 typedef struct {
-    Prepared base;
+    int source, target; /* buffers */
+    size_t bytes, target_bytes;
+} Part;
+
+typedef struct {
+    Launches base;
     sc_call call;
-} PreparedCall;
+    size_t count;
+    Part parts[];
+} CpuLaunches;
 
 typedef struct {
     sc_host base;
@@ -35,91 +48,128 @@ static bool interrupted(sc_host *base) {
     return raised;
 }
 
-static sc_engine *open_engine(PyObject *self) {
-    sc_engine *engine = ((CpuEngine *)self)->engine;
-    if (!engine) PyErr_SetString(PyExc_RuntimeError, "the CPU engine is closed");
-    return engine;
-}
-
-static int run(Prepared *prepared, uintptr_t source, uintptr_t target, void *Py_UNUSED(stream)) {
-    sc_engine *engine = open_engine(prepared->engine);
-    if (!engine) return -1;
-    Host host = {{will_block, interrupted}, NULL};
-    int fault = sc_run(engine, &((PreparedCall *)prepared)->call, (const void *)source, (void *)target, &host.base);
-    take_gil(&host);
-    return fault && PyErr_Occurred() ? -1 : fault;
-}
-
-static PyObject *engine_prepare(PyObject *self, PyObject *args) {
-    unsigned long long signature, count;
-    sc_call call = {0};
-    if (!PyArg_ParseTuple(args, "KKiiii", &signature, &count, &call.collective, &call.algorithm, &call.dtype, &call.op))
-        return NULL;
-    call.signature = signature;
-    call.count = count;
-    PreparedCall *prepared = (PreparedCall *)prepared_new(self, sizeof *prepared);
-    if (!prepared) return NULL;
-    prepared->base.run = run;
-    prepared->call = call;
-    return (PyObject *)prepared;
-}
-
-static PyObject *engine_set_timeout(PyObject *self, PyObject *args) {
-    unsigned long long timeout_ns;
-    sc_engine *engine = open_engine(self);
-    if (!engine || !PyArg_ParseTuple(args, "K", &timeout_ns)) return NULL;
-    sc_set_timeout(engine, timeout_ns);
-    Py_RETURN_NONE;
-}
-
-static void release_engine(CpuEngine *self) {
+static void release_memory(CpuEngine *self) {
     if (self->engine) sc_close(self->engine);
     self->engine = NULL;
+    Py_CLEAR(self->memories);
 }
 
-static PyObject *engine_close(PyObject *self, PyObject *Py_UNUSED(unused)) {
-    release_engine((CpuEngine *)self);
+/* With no messages, it only waits. */
+static int drive(const CpuLaunches *launches, const sc_message *messages, Terms terms) {
+    CpuEngine *self = (CpuEngine *)launches->base.engine;
+    if (self->closed) {
+        PyErr_SetString(PyExc_RuntimeError, "the CPU engine is closed");
+        return RAISED;
+    }
+    Host host = {{will_block, interrupted, terms.timeout_ns, terms.impatient}, NULL};
+    self->running += 1;
+    int status = messages ? sc_run(self->engine, &launches->call, messages, launches->count, &host.base)
+                          : sc_wait(self->engine, &host.base);
+    take_gil(&host);
+    if (!--self->running && self->closed) release_memory(self);
+    if (status == SC_SUSPENDED) return SUSPENDED;
+    return status && PyErr_Occurred() ? RAISED : status;
+}
+
+static int run(Launches *base, const uintptr_t *addresses, Terms terms) {
+    const CpuLaunches *launches = (CpuLaunches *)base;
+    sc_message messages[MAX_BUFFERS];
+    messages[0] = (sc_message){0}; /* a handshake has this one alone */
+    for (size_t i = 0; base->buffers && i < launches->count; ++i) {
+        const Part *part = &launches->parts[i];
+        messages[i] = (sc_message){(const char *)addresses[part->source], (char *)addresses[part->target], part->bytes,
+                                   part->target_bytes};
+    }
+    return drive(launches, messages, terms);
+}
+
+static int wait_for_peers(Launches *base, Terms terms) { return drive((CpuLaunches *)base, NULL, terms); }
+
+static PyObject *engine_prepare(CpuEngine *self, PyObject *args) {
+    const char *stem;
+    unsigned long long signature;
+    PyObject *parts;
+    sc_call call;
+    if (!PyArg_ParseTuple(args, "sKiiiO!", &stem, &signature, &call.dtype, &call.op, &call.root, &PyList_Type, &parts))
+        return NULL;
+    call.signature = signature;
+    if (!(call.kernel = sc_find_kernel(stem))) return PyErr_Format(PyExc_ValueError, "the CPU engine has no kernel %s", stem);
+    size_t count = (size_t)PyList_GET_SIZE(parts), total = 0;
+    if (count > MAX_BUFFERS) return PyErr_Format(PyExc_ValueError, "a call cannot have %zu messages", count);
+    CpuLaunches *launches = (CpuLaunches *)launches_new((PyObject *)self, sizeof *launches + count * sizeof(Part));
+    if (!launches) return NULL;
+    for (size_t i = 0; i < count; ++i) {
+        Part *part = &launches->parts[i];
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(parts, i), "iinn", &part->source, &part->target, &part->bytes,
+                              &part->target_bytes) ||
+            !use_buffer(&launches->base, part->source) || !use_buffer(&launches->base, part->target)) {
+            Py_DECREF(launches);
+            return NULL;
+        }
+        total += part->bytes;
+    }
+    launches->base.run = run;
+    launches->base.wait = wait_for_peers;
+    launches->base.brief = total * (size_t)self->world <= BRIEF_BYTES;
+    launches->call = call;
+    launches->count = Py_MAX(count, 1);
+    return (PyObject *)launches;
+}
+
+static PyObject *engine_close(CpuEngine *self, PyObject *Py_UNUSED(unused)) {
+    self->closed = true;
+    if (!self->running) release_memory(self);
     Py_RETURN_NONE;
 }
 
 static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     int rank;
-    PyObject *addresses;
-    unsigned long long bytes, control;
-    if (!PyArg_ParseTuple(args, "iO!KK", &rank, &PyList_Type, &addresses, &bytes, &control)) return NULL;
-    Py_ssize_t world = PyList_GET_SIZE(addresses);
+    PyObject *memories;
+    if (!PyArg_ParseTuple(args, "iO!", &rank, &PyTuple_Type, &memories)) return NULL;
+    int world = (int)PyTuple_GET_SIZE(memories) - 1;
     if (world > SC_MAX_CPU_RANKS || rank < 0 || rank >= world)
-        return PyErr_Format(PyExc_ValueError, "the CPU engine cannot be rank %d of %zd", rank, world);
-    void *segments[SC_MAX_CPU_RANKS];
-    for (Py_ssize_t i = 0; i < world; ++i) segments[i] = PyLong_AsVoidPtr(PyList_GET_ITEM(addresses, i));
-    CpuEngine *self = PyErr_Occurred() ? NULL : (CpuEngine *)type->tp_alloc(type, 0);
+        return PyErr_Format(PyExc_ValueError, "the CPU engine cannot be rank %d of %d", rank, world);
+    void *addresses[SC_MAX_CPU_RANKS + 1];
+    for (int i = 0; i <= world; ++i) {
+        if (!PyMemoryView_Check(PyTuple_GET_ITEM(memories, i))) return PyErr_Format(PyExc_TypeError, "expected memoryviews");
+        addresses[i] = PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(memories, i))->buf;
+    }
+    CpuEngine *self = (CpuEngine *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->engine = sc_open(rank, (int)world, segments, bytes, (void *)(uintptr_t)control);
+    self->memories = Py_NewRef(memories);
+    self->world = world;
+    size_t bytes = (size_t)PyMemoryView_GET_BUFFER(PyTuple_GET_ITEM(memories, 0))->len;
+    self->engine = sc_open(rank, world, addresses, bytes, addresses[world]);
     if (self->engine) return (PyObject *)self;
     Py_DECREF(self);
     return PyErr_NoMemory();
 }
 
 static void engine_free(PyObject *self) {
-    release_engine((CpuEngine *)self);
+    release_memory((CpuEngine *)self);
     Py_TYPE(self)->tp_free(self);
 }
 
-PyObject *segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *segment_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
     int world;
     unsigned long long workspace_bytes;
     if (!PyArg_ParseTuple(args, "iK", &world, &workspace_bytes)) return NULL;
     return PyLong_FromSize_t(sc_segment_bytes(world, workspace_bytes));
 }
 
-PyObject *vector_path(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+static PyObject *vector_path(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
     return PyUnicode_FromString(sc_vector_path());
 }
 
+PyMethodDef cpu_functions[] = {
+    {"segment_bytes", segment_bytes, METH_VARARGS, NULL},
+    {"vector_path", vector_path, METH_NOARGS, NULL},
+    {0},
+};
+
 static PyMethodDef methods[] = {
-    {"prepare", engine_prepare, METH_VARARGS, NULL},
-    {"set_timeout", engine_set_timeout, METH_VARARGS, NULL},
-    {"close", engine_close, METH_NOARGS, NULL},
+    {"prepare", (PyCFunction)engine_prepare, METH_VARARGS, NULL},
+    {"close", (PyCFunction)engine_close, METH_NOARGS, NULL},
     {0},
 };
 

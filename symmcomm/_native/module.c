@@ -3,29 +3,38 @@
 
 #include <stdatomic.h>
 
-static PyObject *compare_and_swap(PyObject *Py_UNUSED(module), PyObject *args) {
-    unsigned long long address, expected, desired;
-    if (!PyArg_ParseTuple(args, "KKK", &address, &expected, &desired)) return NULL;
-    uint64_t found = expected;
-    atomic_compare_exchange_strong((_Atomic uint64_t *)(uintptr_t)address, &found, desired);
-    return PyLong_FromUnsignedLongLong(found);
+_Atomic uint64_t *word_in(const Py_buffer *memory, Py_ssize_t offset) {
+    if (offset >= 0 && offset % 8 == 0 && offset + 8 <= memory->len) return (_Atomic uint64_t *)((char *)memory->buf + offset);
+    PyErr_Format(PyExc_ValueError, "there is no word at offset %zd", offset);
+    return NULL;
 }
 
-static PyMethodDef functions[] = {
-    {"compare_and_swap", compare_and_swap, METH_VARARGS, NULL},
-    {"segment_bytes", segment_bytes, METH_VARARGS, NULL},
-    {"use_tensor_types", use_tensor_types, METH_VARARGS, NULL},
-    {"vector_path", vector_path, METH_NOARGS, NULL},
-    {0},
-};
+static PyObject *compare_and_swap(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer memory;
+    Py_ssize_t offset;
+    unsigned long long expected, desired;
+    if (!PyArg_ParseTuple(args, "w*nKK", &memory, &offset, &expected, &desired)) return NULL;
+    _Atomic uint64_t *word = word_in(&memory, offset);
+    uint64_t found = expected;
+    if (word) atomic_compare_exchange_strong(word, &found, desired);
+    PyBuffer_Release(&memory);
+    return word ? PyLong_FromUnsignedLongLong(found) : NULL;
+}
+
+static PyMethodDef functions[] = {{"compare_and_swap", compare_and_swap, METH_VARARGS, NULL}, {0}};
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "symmcomm._C", .m_size = -1,
                                         .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
-    PyTypeObject *types[] = {&PreparedType, &ShortcutType, &CpuEngineType, &LauncherType};
+    PyTypeObject *types[] = {&CallTableType, &ClockType,    &CpuEngineType, &EventType,
+                             &LauncherType,  &LaunchesType, &PreparedType,  &TallyType};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); ++i)
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
+    if (module && (PyModule_AddFunctions(module, tensor_functions) || PyModule_AddFunctions(module, cpu_functions) ||
+                   PyModule_AddIntMacro(module, FOREIGN) || PyModule_AddIntMacro(module, UNBACKED) ||
+                   PyModule_AddIntMacro(module, STRIDED) || PyModule_AddIntMacro(module, DENSE)))
+        Py_CLEAR(module);
     return module;
 }

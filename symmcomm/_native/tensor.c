@@ -1,8 +1,10 @@
-/* Reads a tensor through DLPack's exchange API, which needs no linking against torch.
- * The structs restate the part of DLPack 1.x's ABI that is used here. */
+/* Reads tensors and the thread's tracing state without linking against torch, so one build serves every release.
+ *
+ * Most comes through DLPack's exchange API, whose ABI the structs restate. What DLPack does not tell comes from
+ * functions that libtorch exports, looked up at import. Through Python, each would cost a tenth of a call. */
 #include "native.h"
 
-#include <string.h>
+#include <dlfcn.h>
 
 typedef struct {
     void *data;
@@ -23,51 +25,150 @@ typedef struct {
     int (*current_stream)(int32_t device_type, int32_t device_index, void **stream);
 } Exchange;
 
-static const Exchange *exchange; /* NULL where torch has none, and then every call takes the Python path */
-static PyTypeObject *tensor_type, *parameter_type;
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, SCALAR_TYPES = 256, MAX_TRACING_KEYS = 8 };
 
-PyObject *use_tensor_types(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *tensor, *parameter, *capsule;
-    if (!PyArg_ParseTuple(args, "O!O!O", &PyType_Type, &tensor, &PyType_Type, &parameter, &capsule)) return NULL;
-    if (PyCapsule_IsValid(capsule, "dlpack_exchange_api")) {
-        const Exchange *offered = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
-        if (offered->major == 1 && offered->describe) {
-            exchange = offered;
-            tensor_type = (PyTypeObject *)Py_NewRef(tensor);
-            parameter_type = (PyTypeObject *)Py_NewRef(parameter);
-        }
-    }
-    return PyBool_FromLong(exchange != NULL);
+/* The object of a torch.Tensor starts with its at::Tensor, which is one pointer. */
+typedef struct {
+    PyObject_HEAD
+    void *implementation;
+} TensorObject;
+
+static struct {
+    const Exchange *exchange;
+    PyTypeObject *tensor_type, *parameter_type;
+    int32_t (*scalar_type)(const void *tensor, int32_t *);
+    int32_t (*storage_bytes)(const void *tensor, int64_t *);
+    int32_t (*storage_offset)(const void *tensor, int64_t *);
+    bool (*is_neg)(const void *tensor);
+    bool (*is_conj)(const void *tensor);
+    bool (*is_included)(uint16_t dispatch_key);
+    uint16_t tracing_keys[MAX_TRACING_KEYS];
+    Py_ssize_t tracing_key_count;
+    PyObject *dtypes[SCALAR_TYPES]; /* filled as they are met */
+} torch;
+
+static bool look_up(void *library, const char *name, void *function) {
+    *(void **)function = dlsym(library, name);
+    if (!*(void **)function) PyErr_Format(PyExc_ImportError, "symmcomm cannot use this torch, which lacks %s", name);
+    return *(void **)function;
 }
 
-bool dense_tensor(PyObject *object, Dense *dense) {
-    /* Other subclasses may be wrappers with no memory of their own. */
-    if (Py_TYPE(object) != tensor_type && Py_TYPE(object) != parameter_type) return false;
+static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    PyObject *tensor, *parameter, *capsule, *sample, *keys;
+    unsigned long long implementation;
+    if (!PyArg_ParseTuple(args, "sO!O!OOKO!", &path, &PyType_Type, &tensor, &PyType_Type, &parameter, &capsule, &sample,
+                          &implementation, &PyList_Type, &keys))
+        return NULL;
+    const Exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!exchange) return NULL;
+    if (exchange->major != 1 || !exchange->describe || (uintptr_t)((TensorObject *)sample)->implementation != implementation)
+        return PyErr_Format(PyExc_ImportError, "symmcomm cannot read the tensors of this torch");
+    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+    if (!library) return PyErr_Format(PyExc_ImportError, "%s is not loaded", path);
+    if (!(look_up(library, "aoti_torch_get_dtype", &torch.scalar_type) &&
+          look_up(library, "aoti_torch_get_storage_size", &torch.storage_bytes) &&
+          look_up(library, "aoti_torch_get_storage_offset", &torch.storage_offset) &&
+          look_up(library, "_ZN2at6native6is_negERKNS_6TensorE", &torch.is_neg) &&
+          look_up(library, "_ZN2at6native7is_conjERKNS_6TensorE", &torch.is_conj) &&
+          look_up(library, "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE", &torch.is_included)))
+        return NULL;
+    torch.tracing_key_count = Py_MIN(PyList_GET_SIZE(keys), MAX_TRACING_KEYS);
+    for (Py_ssize_t i = 0; i < torch.tracing_key_count; ++i)
+        torch.tracing_keys[i] = (uint16_t)PyLong_AsLong(PyList_GET_ITEM(keys, i));
+    torch.exchange = exchange;
+    torch.tensor_type = (PyTypeObject *)Py_NewRef(tensor);
+    torch.parameter_type = (PyTypeObject *)Py_NewRef(parameter);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+bool has_plain_type(PyObject *object) {
+    return Py_TYPE(object) == torch.tensor_type || Py_TYPE(object) == torch.parameter_type;
+}
+
+static PyObject *dtype_of(PyObject *object, const void *handle) {
+    int32_t code;
+    if (torch.scalar_type(handle, &code)) return NULL;
+    PyObject **known = &torch.dtypes[(uint8_t)code];
+    if (!*known) *known = PyObject_GetAttrString(object, "dtype");
+    return *known;
+}
+
+Memory inspect_tensor(PyObject *object, Tensor *tensor) {
+    const void *handle = &((TensorObject *)object)->implementation;
     Described described;
-    if (exchange->describe(object, &described)) {
+    PyObject *dtype;
+    if (!PyObject_TypeCheck(object, torch.tensor_type) || torch.exchange->describe(object, &described) ||
+        !(dtype = dtype_of(object, handle))) {
         PyErr_Clear();
-        return false;
+        return FOREIGN;
     }
-    int64_t count = 1;
+    if (described.device_type != DLPACK_CPU && described.device_type != DLPACK_CUDA) return FOREIGN;
+
+    int64_t count = 1, last = 0, element = described.dtype.bits * described.dtype.lanes / 8;
+    bool contiguous = true;
     for (int i = described.dimensions - 1; i >= 0; --i) {
-        if (described.strides && described.shape[i] != 1 && described.strides[i] != count) return false;
-        count *= described.shape[i];
+        int64_t size = described.shape[i], stride = described.strides ? described.strides[i] : count;
+        contiguous &= size == 1 || stride == count;
+        last += (size - 1) * stride;
+        count *= size;
     }
-    *dense = (Dense){
+    if (!element) return FOREIGN;
+    *tensor = (Tensor){
+        .object = object,
+        .dtype = dtype,
         .data = (uintptr_t)described.data + described.byte_offset,
         .count = count,
+        .bytes = count * element,
         .shape = described.shape,
         .dimensions = described.dimensions,
-        .element_bytes = described.dtype.bits / 8,
-        .device_type = described.device_type,
-        .device_index = described.device_type == DEVICE_CPU ? 0 : described.device_index,
+        .device = described.device_type == DLPACK_CPU ? -1 : described.device_index,
     };
-    memcpy(&dense->dtype, &described.dtype, sizeof dense->dtype);
-    return described.data && count && !(dense->data & (uintptr_t)(dense->element_bytes - 1));
+    if (!count) return DENSE;
+
+    int64_t stored, offset;
+    if (torch.storage_bytes(handle, &stored) || torch.storage_offset(handle, &offset)) return FOREIGN;
+    if ((offset + last + 1) * element > stored || tensor->data == (uintptr_t)(offset * element)) return UNBACKED;
+    bool aligned = !(tensor->data & (uintptr_t)(element - 1));
+    return contiguous && aligned && !torch.is_neg(handle) && !torch.is_conj(handle) ? DENSE : STRIDED;
 }
 
-bool current_stream(const Dense *dense, void **stream) {
-    if (!exchange->current_stream(dense->device_type, dense->device_index, stream)) return true;
-    PyErr_Clear();
+Py_ssize_t read_addresses(PyObject *tensors, uintptr_t *addresses) {
+    if (!PyList_Check(tensors) || PyList_GET_SIZE(tensors) > MAX_BUFFERS) {
+        PyErr_Format(PyExc_TypeError, "expected a list of at most %d tensors", MAX_BUFFERS);
+        return -1;
+    }
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tensors); ++i) {
+        Tensor tensor;
+        if (inspect_tensor(PyList_GET_ITEM(tensors, i), &tensor) != DENSE) {
+            PyErr_SetString(PyExc_ValueError, "a tensor's storage was freed or shrunk while its call was pending");
+            return -1;
+        }
+        addresses[i] = tensor.data;
+    }
+    return PyList_GET_SIZE(tensors);
+}
+
+bool is_tracing(void) {
+    for (Py_ssize_t i = 0; i < torch.tracing_key_count; ++i)
+        if (torch.is_included(torch.tracing_keys[i])) return true;
     return false;
 }
+
+bool current_stream(int device, void **stream) { return !torch.exchange->current_stream(DLPACK_CUDA, device, stream); }
+
+static PyObject *python_inspect(PyObject *Py_UNUSED(module), PyObject *object) {
+    Tensor tensor;
+    return PyLong_FromLong(inspect_tensor(object, &tensor));
+}
+
+static PyObject *python_is_tracing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    return PyBool_FromLong(is_tracing());
+}
+
+PyMethodDef tensor_functions[] = {
+    {"bind_torch", bind_torch, METH_VARARGS, NULL},
+    {"inspect", python_inspect, METH_O, NULL},
+    {"is_tracing", python_is_tracing, METH_NOARGS, NULL},
+    {0},
+};

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-
 from symmcomm._dispatch.stored import table_path
 from symmcomm._dispatch.table import Hardware
+
 from symmcomm._engines.cpu import cpu_name
 
 ON_TWO_GPUS = "doctor --json --device cuda --backend gloo -g 2"

@@ -5,7 +5,6 @@ import logging
 from pathlib import Path
 
 import pytest
-
 from symmcomm._dispatch.stored import load_table, save_table, table_path
 from symmcomm._dispatch.table import ANY_SIZE, Hardware, Row, default_table
 

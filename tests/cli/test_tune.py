@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
-
-from symmcomm._cli.tune import FALLBACK, build_table
 from symmcomm._dispatch.calls import Call
 from symmcomm._dispatch.choose import Policy, Route, choose
 from symmcomm._dispatch.stored import parse_table
 from symmcomm._dispatch.table import KIB, MIB, Hardware, default_table
+
+from symmcomm._cli.tune import FALLBACK, build_table
 
 DEFAULTS = default_table(Hardware("GPU", 90, "nvlink", 8))
 PUSH, ONE, TWO = Route("push_one_shot", "triton"), Route("one_shot", "cuda", 8), Route("two_shot", "cuda", 32)

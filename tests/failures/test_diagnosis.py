@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
+from symmcomm._dispatch.calls import KERNEL_DTYPES, KERNEL_OPS, Call
 
 from symmcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
-from symmcomm._dispatch.calls import KERNEL_DTYPES, KERNEL_OPS, Call
 from symmcomm._health.control import Control, Record
 from symmcomm._health.diagnosis import Context, Verdict, diagnose
 from symmcomm.kernels import layout

@@ -10,11 +10,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from symmcomm._engines.fallback import Fallback
+from symmcomm._pipeline import Job
 
 import symmcomm
 from symmcomm import AbortedError, PeerLostError
-from symmcomm._engines.fallback import Fallback
-from symmcomm._pipeline import Job
 from tests.failures import steps
 from tests.failures.steps import COUNT, agreed
 from tests.reference import assert_same_bits, inputs, reduce

@@ -11,10 +11,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from symmcomm._rendezvous import meet, mesh
 
 import symmcomm
 from symmcomm import CollectiveError, CollectiveTimeoutError, PeerLostError
-from symmcomm._rendezvous import meet, mesh
 from tests.failures import resources, steps
 from tests.failures.steps import ON_NODE, agreed, others
 from tests.reference import check_all_reduce

@@ -1,6 +1,6 @@
 """The disk cache of compiled kernels: NAME.cubin, with NAME.ptx and NAME.json beside it."""
 
-import fcntl
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -8,13 +8,18 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..._environment import cache_dir, log
+import filelock
+
+from ..._base.environment import cache_dir, log
 from . import compiler
 from .compiler import Variant
+
+_LOCK_S = 10.0  # a kernel compiles in a few seconds
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,11 @@ def _read(stem: Path) -> CachedKernel | None:
 def _build(stem: Path, variant: Variant, arch: int) -> CachedKernel:
     stem.parent.mkdir(parents=True, exist_ok=True)
     # Ranks that start together queue here, and all but the first find the kernel built.
-    with open(stem.with_suffix(".lock"), "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(stem.with_suffix(".lock")).acquire(_LOCK_S))
+        except filelock.Timeout:  # its holder may be stopped, and the lock only saves work
+            log.warning("%s is held by another process; compiling without it", stem.with_suffix(".lock"))
         if kernel := _read(stem):
             return kernel
         log.info("compiling %s for sm_%d", variant, arch)
@@ -70,7 +78,7 @@ def _build(stem: Path, variant: Variant, arch: int) -> CachedKernel:
         entry = {"sha256": hashlib.sha256(binary.cubin).hexdigest(), "shared_bytes": binary.shared_bytes}
         files = {".ptx": binary.ptx.encode(), ".cubin": binary.cubin, ".json": json.dumps(entry).encode()}
         for suffix, content in files.items():
-            partial = stem.with_suffix(".partial")
+            partial = stem.with_suffix(f".{uuid.uuid4().hex}.partial")
             partial.write_bytes(content)
             os.replace(partial, stem.with_suffix(suffix))
         return CachedKernel(stem.with_suffix(".cubin"), binary.shared_bytes)

@@ -18,6 +18,7 @@ _TRITON_DTYPES = {
     layout.FLOAT64: "fp64",
     layout.INT32: "int32",
     layout.INT64: "int64",
+    layout.BYTES: "uint8",
 }
 
 

@@ -1,42 +1,36 @@
-"""The CUDA engine: loads kernels, launches them on PyTorch's current stream, and shuts down safely."""
+"""The CUDA engine: packs launches for PyTorch's current stream, says when they end, and shuts down safely."""
 
 import contextlib
-import dataclasses
 import functools
-import math
-import threading
+import itertools
+import struct
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from mmap import mmap
 
 import torch
 
 from ... import _C
-from ..._dispatch.calls import PUSH_DTYPES, Call
-from ..._dispatch.choose import Route
-from ..._dispatch.table import Hardware
-from ..._environment import log
-from ..._health.control import Control
-from ..._options import Options
+from ..._base.causes import Cause, Obstacle
+from ..._base.environment import log
+from ..._base.waiting import wait_until
+from ..._plan.collectives import Call
+from ..._plan.defaults import Hardware
+from ..._plan.dtypes import COMMON_FLOATS
+from ..._plan.planner import CallPlan
 from ...kernels import layout
-from ..base import Device
-from . import driver, launches, topology
-from .cache import cached_kernel
-from .compiler import Variant
+from ..interface import Device, KernelEngine, Marker, Program, all_reached
+from . import driver, launches, modules, topology
 from .driver import DriverError, call, cu
 from .launches import Geometry, Launch
-from .streams import Streams, wait_until
 from .workspace import Workspace, granularity
 
 _OLDEST_ARCH = 80
 _POISON_S = 2.0
-_EARLIER_WORK_S = 60.0  # set-up waits at least this long for what the caller had queued
 _CAPTURE_ERRORS = range(900, 909)  # CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED to _WRONG_THREAD
 
-# (device, variant) -> (function, shared bytes). Never unloaded, since a graph may outlive its communicator.
-_functions: dict[tuple[int, Variant], tuple[int, int]] = {}
-_loading = threading.Lock()
+_kept: list[Workspace | None] = []  # that a stuck GPU may still use
 
 
 @functools.cache
@@ -44,29 +38,50 @@ def _warn_of_sharing() -> None:
     log.warning("two ranks share one GPU; they take turns on it, which is slow")
 
 
-class CudaEngine:
+class _Marker:
+    __slots__ = ("_event", "captured")
+
+    def __init__(self, event: _C.Event | int) -> None:
+        if isinstance(event, int):
+            raise DriverError("cuEventRecord", event)
+        self._event, self.captured = event, bool(event.capture)
+
+    def reached(self) -> bool:
+        return driver.finished("cuEventQuery", self._event.query())
+
+    def join(self) -> None:
+        if code := self._event.wait():
+            raise DriverError("cuStreamWaitEvent", code)
+
+
+class CudaEngine(KernelEngine):
+    blocks_host = False
     geometry: Geometry
 
-    def __init__(self, options: Options) -> None:
-        if options.world > layout.MAX_GPU_RANKS:
-            raise ValueError(f"the GPU kernels take up to {layout.MAX_GPU_RANKS} ranks, not {options.world}")
-        self.device, self._index, self._options = options.device, options.device.index, options
-        self.push_one_shot_bytes = 0
+    def __init__(self, device: torch.device, rank: int, world: int, workspace_bytes: int | None) -> None:
+        if world > layout.MAX_GPU_RANKS:
+            raise Obstacle(
+                f"the GPU kernels take up to {layout.MAX_GPU_RANKS} ranks, not {world}", Cause.TOO_MANY_RANKS
+            )
+        self.device, self._index, self._rank, self._world = device, device.index, rank, world
+        self._wanted_bytes, self.region_bytes = workspace_bytes, 0
         torch.cuda.init()
         with driver.current(self._index):
             self._description = topology.describe(self._index)
             self._description["granule"] = granularity(self._index)
             self._arch = self._description["arch"]
             if self._arch < _OLDEST_ARCH:
-                raise RuntimeError(
-                    f"the kernels need sm_{_OLDEST_ARCH} or later, and this GPU is sm_{self._arch}"
+                raise Obstacle(
+                    f"the kernels need sm_{_OLDEST_ARCH} or later, and this GPU is sm_{self._arch}",
+                    Cause.OLD_GPU,
                 )
-            self._launcher = _C.Launcher(driver.primary_context(self._index), self._arch >= 90)
-            self._own_stream: Any = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        self.streams = Streams(self._index, self._launcher)
+            self._launcher = _C.Launcher(driver.primary_context(self._index), self._index, self._arch >= 90)
+            self._own_stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._workspace: Workspace | None = None
-        self._poison: _C.Prepared | None = None
-        self._poisoned = False
+        self._control: mmap | None = None
+        self._clock: _C.Clock | None = None
+        self._poison: _C.Launches | None = None
+        self._poison_sent = self._poisoned = False
 
     def describe(self) -> Device:
         return self._description
@@ -76,7 +91,7 @@ class CudaEngine:
 
     def hardware(self, devices: Sequence[Device], links: Sequence[str]) -> Hardware:
         sharing = Counter(device["uuid"] for device in devices)
-        if len(sharing) < len(devices) and self._options.rank == 0:
+        if len(sharing) < len(devices) and self._rank == 0:
             _warn_of_sharing()
         # Blocks wait for each other, so every rank's grid must fit at once. A shared GPU also keeps
         # room for each rank's next kernel, which a dependent launch makes resident early.
@@ -89,138 +104,128 @@ class CudaEngine:
         )
 
     def allocate(self) -> int:
-        options = self._options
-        self._workspace = Workspace(
-            self._index, options.rank, options.world, options.workspace_bytes, self._granule
-        )
+        self._workspace = Workspace(self._index, self._rank, self._world, self._wanted_bytes, self._granule)
         with driver.current(self._index):
             return self._workspace.allocate(self._own_stream)
 
-    def attach(self, descriptors: Mapping[int, int], control: Control) -> None:
+    def attach(self, descriptors: Mapping[int, int], control: mmap) -> None:
         assert self._workspace
         with driver.current(self._index):
             self.geometry = self._workspace.attach(descriptors, control, self._max_blocks)
-        self._control = control
-        self.push_one_shot_bytes = launches.capacity(self.geometry, "push_one_shot")
+        self._control, self.region_bytes = control, self.geometry.region_bytes
+        self._clock = _C.Clock(control, layout.record_offset(self._rank, layout.RECORD_CLOCK))
 
-    def load(self, routes: Sequence[tuple[torch.dtype, Route]]) -> None:
-        geometry = self.geometry
-        variants = [
-            launches.variant(geometry.world, route.algorithm, route.kernels, dtype) for dtype, route in routes
-        ]
-        variants.append(launches.handshake(geometry, 0).variant)
+    def load(self, calls: Sequence[tuple[Call, CallPlan]], seconds: float) -> None:
+        wanted = [launches.collective(self.geometry, *each, 0)[0] for each in calls]
+        wanted.append(launches.vote(self.geometry))
         # Each rank starts elsewhere in the list, so that a cold cache is filled in parallel.
-        first = geometry.rank * len(variants) // geometry.world
-        for variant in variants[first:] + variants[:first]:
-            self._function(variant)
-        self._poison = self.pack(launches.poison(geometry))
+        first = self._rank * len(wanted) // self._world
+        for launch in wanted[first:] + wanted[:first]:
+            modules.load(self._index, launch.variant, self._arch)
+        self._poison = self.pack([launches.poison(self.geometry)])
         # A failure fills outputs with PyTorch's kernel, and loading that then could wait for a stuck GPU.
-        for dtype in PUSH_DTYPES:
+        for dtype in COMMON_FLOATS:
             torch.empty(1024, dtype=dtype, device=self.device).fill_(torch.nan)
-        # The self-test has a short deadline, which earlier work on the stream must not use up.
-        self.streams.enter()
-        if not self.drain(max(self._options.timeout, _EARLIER_WORK_S)):
-            raise RuntimeError("the device did not finish the work that was queued on it")
+        if not wait_until(self.mark().reached, seconds):
+            raise Obstacle("the device did not finish the work that was queued on it", Cause.STUCK)
 
-    def set_timeout(self, seconds: float) -> None:
-        self.geometry = dataclasses.replace(self.geometry, timeout_ns=int(seconds * 1e9))
-
-    def _function(self, variant: Variant) -> tuple[int, int]:
-        key = (self._index, variant)
-        if key not in _functions:
-            if self.streams.capturing():
+    def pack(self, wanted: Sequence[Launch]) -> _C.Launches:
+        packed = []
+        for launch in wanted:
+            if not modules.is_loaded(self._index, launch.variant) and self.capturing():
                 raise RuntimeError(
-                    f"kernel {variant} is not loaded yet, and cannot be during CUDA graph capture:"
+                    f"kernel {launch.variant} is not loaded yet, and cannot be during CUDA graph capture:"
                     " make the same call once on every rank before capturing"
                 )
-            with _loading, driver.current(self._index):
-                if key not in _functions:
-                    kernel = cached_kernel(variant, self._arch)
-                    module = call(cu.cuModuleLoad, bytes(kernel.cubin))
-                    function = call(cu.cuModuleGetFunction, module, variant.function.encode())
-                    _functions[key] = (int(function), kernel.shared_bytes)
-        return _functions[key]
+            handle, shared_bytes = modules.load(self._index, launch.variant, self._arch)
+            words, patches = array("Q", launch.words).tobytes(), bytes(itertools.chain(*launch.patches))
+            packed.append((handle, launch.blocks, launch.variant.threads, shared_bytes, words, patches))
+        return self._launcher.prepare(packed)
 
-    def pack(self, launch: Launch) -> _C.Prepared:
-        function, shared_bytes = self._function(launch.variant)
-        words = array("Q", launch.words).tobytes()
-        return self._launcher.prepare(function, launch.blocks, launch.variant.threads, shared_bytes, words)
+    def prepare(self, call: Call, plan: CallPlan, signature: int) -> Program:
+        together = launches.collective(self.geometry, call, plan, signature)
+        alone = launches.local(self.geometry, call, plan)
+        kernels = frozenset(launch.variant for launch in (together[0], *alone))
+        if plan.falls_back and alone:
+            return Program(self.pack(together), self.pack(alone), len(together), kernels)
+        return Program(self.pack(together + alone), None, len(together), kernels)
 
-    def prepare(self, call: Call, route: Route) -> Sequence[_C.Prepared]:
-        return [self.pack(launch) for launch in launches.collective(self.geometry, call, route)]
+    def launch_shape(self, call: Call, plan: CallPlan) -> Hashable:
+        first = launches.collective(self.geometry, call, plan, 0)[0]
+        return first.variant, first.blocks
 
-    def run(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> int:
-        code = self._launch(prepared, source, target)
-        if code in _CAPTURE_ERRORS:  # nothing has run, so the communicator is unharmed
-            raise DriverError("the launch into a CUDA graph", code)
-        return code
+    def prepare_vote(self, signature: int, size: int, launches_before: int) -> _C.Launches:
+        return self.pack([launches.vote(self.geometry, signature, size, launches_before + 1)])
 
-    def _launch(self, prepared: Sequence[_C.Prepared], source: int, target: int) -> int:
-        try:
-            stream = self.streams.enter()
-        except DriverError as error:
-            return error.code
-        for launch in prepared:
-            if code := launch.run(source, target, stream):
-                return code
-        return 0
+    def capturing(self) -> bool:
+        if not (stream := torch._C._cuda_getCurrentRawStream(self._index)):
+            return False
+        with driver.current(self._index):  # a new thread has no context yet
+            return bool(call(cu.cuStreamIsCapturing, stream))
 
-    def drain(self, seconds: float) -> bool:
-        return self.streams.drain(seconds)
+    def mark(self) -> Marker:
+        return _Marker(self._launcher.mark())
 
-    def wait(self, give_up: Callable[[], object]) -> int:
-        """Waits for the queued calls, or until `give_up()`. Returns 0 or the driver's error."""
-        try:
-            self.streams.drain(math.inf, give_up)
-        except DriverError as error:
-            return error.code
-        return 0
+    def is_idle(self) -> bool:
+        last = self._launcher.last
+        return not last or _Marker(last).reached()
+
+    def unfinished(self) -> Sequence[Marker]:
+        markers: list[Marker] = [_Marker(last)] if (last := self._launcher.last) else []
+        if self._launcher.last_captured and not self.capturing():
+            markers.append(_Marker(self._launcher.here()))
+        return markers
+
+    def error_in(self, status: int) -> int:
+        if status in _CAPTURE_ERRORS:  # nothing has run
+            raise RuntimeError(f"the launch into a CUDA graph returned {driver.error_name(status)}")
+        return status
+
+    def _own_stream_is_idle(self) -> bool:
+        return driver.finished("cuStreamQuery", self._launcher.query(self._own_stream))
 
     def device_error(self) -> int:
         """An error that has broken the context shows in any call."""
         try:
-            with driver.current(self._index):
-                driver.finished(cu.cuStreamQuery, self._own_stream)
+            self._own_stream_is_idle()
         except DriverError as error:
             return error.code
         return 0
 
-    name_error = staticmethod(driver.error_name)
+    def name_error(self, code: int) -> str:
+        return driver.error_name(code)
 
-    def poison(self, seconds: float) -> bool:
-        """Keeps every later kernel away from shared memory. Says whether the earlier ones ended in time.
-
-        Unlike `drain`, it sees a graph that is replaying on any stream.
-        """
-        launch = self._poison
-        if launch is None or self._poisoned:
+    def poison(self) -> bool:
+        """Unlike an event, the kernel sees a graph that is replaying on any stream."""
+        if self._poison is None or self._control is None or self._poisoned:
             return True
-
-        def idle() -> bool:
-            if code := launch.run(0, 0, int(self._own_stream)):
-                raise DriverError("cuLaunchKernelEx", code)
-            ran = wait_until(lambda: driver.finished(cu.cuStreamQuery, self._own_stream), seconds)
-            return ran and not self._control.own(layout.RECORD_SEQUENCE) & layout.SEQUENCE_RUNNING
-
         try:
-            with driver.current(self._index):
-                self._poisoned = wait_until(idle, seconds)
+            if not self._own_stream_is_idle():
+                return False
+            offset = layout.record_offset(self._rank, layout.RECORD_SEQUENCE)
+            running = struct.unpack_from("Q", self._control, offset)[0] & layout.SEQUENCE_RUNNING
+            self._poisoned = self._poison_sent and not running
+            if not self._poisoned:
+                self._poison_sent = not self._launcher.run_aside(self._poison, self._own_stream)
         except DriverError:
-            self._poisoned = bool(self.device_error())  # a broken context runs nothing more
+            self._poisoned = True  # a broken context runs nothing more
         return self._poisoned
 
     def close(self) -> None:
-        idle = self.poison(_POISON_S)
+        idle = wait_until(self.poison, _POISON_S)
         with contextlib.suppress(DriverError):
-            idle = idle and (self._poison is None or self.drain(_POISON_S))
+            idle = idle and (self._poison is None or wait_until(all_reached(self.unfinished()), _POISON_S))
         if not idle:
             # Freeing would wait for the device, or pull memory from under a kernel.
-            log.warning("rank %d: the GPU may still be busy, so its workspace is kept", self._options.rank)
-            self._control.pin()
+            log.warning("rank %d: the GPU may still be busy, so its workspace is kept", self._rank)
+            _kept.append(self._workspace)
         with contextlib.suppress(DriverError), driver.current(self._index):
             if idle and self._workspace:
-                self._workspace.free(keep_state=self.streams.ever_captured)
+                self._workspace.free(keep_state=self._launcher.last_captured is not None)
             call(cu.cuStreamDestroy, self._own_stream)
+        self._launcher.release()
+        self.forget()
 
     def forget(self) -> None:
         """A forked child has no context."""
+        self._workspace = self._control = self._clock = None

@@ -1,4 +1,4 @@
-"""From a call to its kernel launches: pure functions that need no GPU.
+"""From a planned call to its kernel launches: pure functions that need no GPU.
 
 The grid, and so which block owns which bytes, depends only on what all ranks share.
 """
@@ -10,16 +10,15 @@ from dataclasses import dataclass
 
 import torch
 
-from ..._dispatch.calls import KERNEL_DTYPES, KERNEL_OPS, Call
-from ..._dispatch.choose import Route
+from ..._plan.algorithms import FALLBACK, LOCAL_RMSNORM, Algorithm
+from ..._plan.collectives import Call
+from ..._plan.dtypes import KERNEL_DTYPES, KERNEL_OPS, nan_byte
+from ..._plan.planner import CallPlan, round_up
 from ...kernels import layout
 from .compiler import Variant
 
 _LARGEST_REGION = 1 << 30  # offsets within a launch are signed 32-bit
-_PUSH_BLOCKS, _PUSH_THREADS = layout.MAX_BLOCKS, 256
-_BARRIER_BLOCKS, _BARRIER_THREADS = 64, 512
-_NORM_BLOCKS = 64  # one fills a multiprocessor, and a second communicator's grid must fit beside them
-_NORM_THREADS = 512  # fixes the order in which a row's squares are added, so both norm kernels share it
+_WORDS = {name: index for index, name in enumerate(layout.ARGUMENTS + layout.NORM_ARGUMENTS)}
 
 
 @dataclass(frozen=True)
@@ -34,20 +33,14 @@ class Geometry:
     state: int
     control: int
     max_blocks: int  # that fit on every rank's device at once
-    timeout_ns: int = 0
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The `source`, `target` and `result` words are offsets: the launcher adds the tensors' addresses."""
-
     variant: Variant
     blocks: int
     words: tuple[int, ...]
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    patches: tuple[tuple[int, int], ...] = ()  # (word, buffer): the launcher adds that buffer's address
 
 
 def region_bytes(workspace_bytes: int, world: int) -> int:
@@ -56,49 +49,49 @@ def region_bytes(workspace_bytes: int, world: int) -> int:
     return min((workspace_bytes - layout.HEADER_BYTES) // layout.REGIONS, _LARGEST_REGION) // unit * unit
 
 
-def capacity(geometry: Geometry, stem: str) -> int:
-    """The most bytes of one rank's piece that one launch takes."""
-    slots = geometry.world if stem in ("push_one_shot", "push_rmsnorm", "reduce_scatter") else 1
-    return geometry.region_bytes // slots
+def variant(
+    world: int, algorithm: Algorithm, kernels: str, dtype: torch.dtype, batch: bool = False
+) -> Variant:
+    # A kernel that only moves data needs to know no more than whether its addresses can be odd.
+    moved = layout.BYTES if dtype.itemsize == 1 else layout.FLOAT32
+    code = moved if algorithm.dtypes is None else KERNEL_DTYPES[dtype]
+    return Variant(algorithm.stem, kernels, code, world, algorithm.threads, batch)
 
 
-def variant(world: int, stem: str, kernels: str, dtype: torch.dtype, batch: bool = False) -> Variant:
-    threads = _PUSH_THREADS if stem.startswith("push") else _BARRIER_THREADS
-    code = layout.FLOAT32 if stem == "all_gather" else KERNEL_DTYPES[dtype]  # it only moves bytes
-    return Variant(stem, kernels, code, world, _NORM_THREADS if stem.endswith("rmsnorm") else threads, batch)
-
-
-def _words(geometry: Geometry, **given: int) -> tuple[int, ...]:
+def _words(geometry: Geometry, names: Sequence[str] = layout.ARGUMENTS, **given: int) -> tuple[int, ...]:
     values = vars(geometry) | given
-    return tuple(values.get(name, 0) for name in layout.ARGUMENTS)
+    return tuple(values.get(name, 0) for name in names)
 
 
-def _blocks(geometry: Geometry, kernel: Variant, route: Route, size: int) -> int:
-    owned = _round_up(size, geometry.world * layout.SHARD_ALIGNMENT) // geometry.world
-    wanted = -(
-        -(owned if kernel.stem.endswith("two_shot") else size) // (kernel.threads * layout.VECTOR_BYTES)
-    )
-    default = _PUSH_BLOCKS if kernel.stem.startswith("push") else _BARRIER_BLOCKS
-    return min(wanted, route.blocks or default, geometry.max_blocks)
+def _patches(**buffers: int) -> tuple[tuple[int, int], ...]:
+    return tuple((_WORDS[name], buffer) for name, buffer in buffers.items())
 
 
-def handshake(geometry: Geometry, signature: int) -> Launch:
-    return Launch(
-        Variant("handshake", "cuda", 0, geometry.world, 32), 1, _words(geometry, signature=signature)
-    )
+def _blocks(geometry: Geometry, plan: CallPlan, size: int) -> int:
+    algorithm = plan.algorithm
+    if algorithm.sharded:
+        size = round_up(size, geometry.world * layout.SHARD_ALIGNMENT) // geometry.world
+    wanted = -(-size // (algorithm.threads * layout.VECTOR_BYTES))
+    return min(wanted, plan.blocks or algorithm.blocks, geometry.max_blocks)
 
 
 def poison(geometry: Geometry) -> Launch:
     return Launch(Variant("poison", "cuda", 0, 1, 32), 1, _words(geometry))
 
 
-def collective(geometry: Geometry, call: Call, route: Route) -> list[Launch]:
-    """An all-reduce, all-gather or reduce-scatter: one launch, or one per chunk beyond the workspace."""
-    signature = call.signature(route.algorithm)
-    if route.falls_back or not call.elements:
-        return [handshake(geometry, signature)]
-    stem = route.algorithm if call.collective.startswith("all_reduce") else call.collective
-    kernel, chunk = variant(geometry.world, stem, route.kernels, call.dtype), capacity(geometry, stem)
+def vote(geometry: Geometry, signature: int = 0, size: int = 0, launches: int = 0) -> Launch:
+    words = _words(geometry, signature=signature, bytes=size, stride=launches)
+    return Launch(Variant("vote", "cuda", 0, geometry.world, 256), 1, words, _patches(source=0, target=1))
+
+
+def _handshake(geometry: Geometry, kernels: str, signature: int) -> Launch:
+    kernel = variant(geometry.world, FALLBACK, kernels, torch.float32)
+    return Launch(kernel, 1, _words(geometry, signature=signature))
+
+
+def _chunks(geometry: Geometry, call: Call, plan: CallPlan, signature: int) -> list[Launch]:
+    kernel = variant(geometry.world, plan.algorithm, plan.kernels, call.dtype)
+    chunk = plan.algorithm.capacity(geometry.region_bytes, geometry.world)
     launches = []
     for start in range(0, call.bytes, chunk):
         size = min(chunk, call.bytes - start)
@@ -108,52 +101,67 @@ def collective(geometry: Geometry, call: Call, route: Route) -> list[Launch]:
             target=start,
             bytes=size,
             stride=call.bytes,
-            result_bytes=call.bytes * (geometry.world if stem == "all_gather" else 1),
+            result_bytes=call.bytes * call.collective.pieces(1, geometry.world),
+            nan_byte=nan_byte(call.dtype),
             continues=int(start > 0),
             signature=signature,
             op=KERNEL_OPS[call.op],
+            root=int(call.detail("src")),
         )
-        launches.append(Launch(kernel, _blocks(geometry, kernel, route, size), words))
+        launches.append(
+            Launch(kernel, _blocks(geometry, plan, size), words, _patches(source=0, target=1, result=1))
+        )
     return launches
 
 
-def batch(geometry: Geometry, call: Call, route: Route, segments: Sequence[tuple[int, int]]) -> Launch | None:
-    """All-reduces (address, bytes) segments in place, or gives None if they do not fit one launch."""
-    ends = list(itertools.accumulate(_round_up(size, layout.VECTOR_BYTES) for _, size in segments))
-    if not 0 < len(segments) <= layout.MAX_SEGMENTS or ends[-1] > capacity(geometry, route.algorithm):
-        return None
-    kernel = variant(geometry.world, route.algorithm, "cuda", call.dtype, batch=True)
-    words = _words(
-        geometry, bytes=ends[-1], signature=call.signature(route.algorithm), op=KERNEL_OPS[call.op]
-    )
-    table = [(*segment, end) for segment, end in zip(segments, ends, strict=True)]
+def _batch(geometry: Geometry, call: Call, plan: CallPlan, signature: int) -> Launch:
+    sizes = call.part_bytes()
+    ends = list(itertools.accumulate(round_up(size, layout.VECTOR_BYTES) for size in sizes))
+    table = [(0, size, end) for size, end in zip(sizes, ends, strict=True)]
     table += [(0, 0, 2**32 - 1)] * (layout.MAX_SEGMENTS - len(table))
-    return Launch(kernel, _blocks(geometry, kernel, route, ends[-1]), (*words, *itertools.chain(*table)))
+    return Launch(
+        variant(geometry.world, plan.algorithm, plan.kernels, call.dtype, batch=True),
+        _blocks(geometry, plan, ends[-1]),
+        (
+            *_words(geometry, bytes=ends[-1], signature=signature, op=KERNEL_OPS[call.op]),
+            *itertools.chain(*table),
+        ),
+        tuple((layout.ARGUMENT_COUNT + 3 * index, index) for index in range(len(sizes))),
+    )
 
 
-def can_push_rows(geometry: Geometry, call: Call) -> bool:
-    row = _round_up(call.detail * call.dtype.itemsize, layout.VECTOR_BYTES)
-    return call.elements // call.detail * row <= capacity(geometry, "push_rmsnorm")
-
-
-def rmsnorm(
-    geometry: Geometry, call: Call, fused: bool, residual: int, weight: int, target: int, eps: float
-) -> Launch:
-    """`target` gets the normed rows, then the new residual. Unless `fused`, the source is the sum."""
-    rows = call.elements // call.detail
+def _norm(geometry: Geometry, call: Call, algorithm: Algorithm, signature: int) -> Launch:
+    """The local kernel finds the sum in the target."""
+    hidden, local = int(call.detail("hidden")), algorithm is LOCAL_RMSNORM
+    rows = call.elements // hidden
     words = _words(
         geometry,
+        list(_WORDS),
         bytes=call.bytes,
-        stride=call.detail * call.dtype.itemsize,
-        result_bytes=2 * call.bytes,
-        signature=call.signature("push_one_shot"),
+        stride=hidden * call.dtype.itemsize,
+        result_bytes=call.bytes,
+        signature=signature,
+        eps=struct.unpack("I", struct.pack("f", call.detail("eps")))[0],
     )
-    (eps_bits,) = struct.unpack("I", struct.pack("f", eps))
-    extra = {"residual": residual, "weight": weight, "new_residual": target + call.bytes, "eps": eps_bits}
     return Launch(
-        variant(geometry.world, "push_rmsnorm", "triton", call.dtype)
-        if fused
-        else variant(1, "rmsnorm", "triton", call.dtype),
-        min(rows, _NORM_BLOCKS, geometry.max_blocks) if fused else rows,
-        (*words, *(extra[name] for name in layout.NORM_ARGUMENTS)),
+        variant(1 if local else geometry.world, algorithm, algorithm.languages[0], call.dtype),
+        rows if local else min(rows, algorithm.blocks, geometry.max_blocks),
+        words,
+        _patches(source=int(local), target=1, result=1, residual=2, weight=3, new_residual=4),
     )
+
+
+def collective(geometry: Geometry, call: Call, plan: CallPlan, signature: int) -> list[Launch]:
+    """The launches that talk to the peers: one, or one for each chunk beyond the workspace."""
+    if plan.falls_back or not call.elements:
+        return [_handshake(geometry, plan.kernels, signature)]
+    if call.collective.batched and not plan.packed:
+        return [_batch(geometry, call, plan, signature)]
+    if call.collective.normalises and not plan.norm:
+        return [_norm(geometry, call, plan.algorithm, signature)]
+    return _chunks(geometry, call, plan, signature)
+
+
+def local(geometry: Geometry, call: Call, plan: CallPlan) -> list[Launch]:
+    """Those that follow, and wait for nobody."""
+    return [_norm(geometry, call, LOCAL_RMSNORM, 0)] if plan.norm == "kernel" else []

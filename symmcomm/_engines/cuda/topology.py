@@ -1,15 +1,13 @@
 """What a GPU is, and what joins it to another. GPUs go by UUID, since ranks may number them differently."""
 
-import ctypes
-import functools
+import contextlib
 import uuid
 from collections.abc import Sequence
 
-from ..base import Device
+from ..interface import Device
 from .driver import DriverError, call, cu
 
 LINKS = ("pcie", "unknown", "nvlink", "same-gpu")  # the first of these that any pair has decides the table
-_NVML_P2P_CAPS_INDEX_NVLINK = 2
 
 
 def _uuid(index: int) -> str:
@@ -31,26 +29,18 @@ def describe(index: int) -> Device:
     }
 
 
-@functools.cache
-def _nvml() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL("libnvidia-ml.so.1")
-        return None if library.nvmlInit_v2() else library
-    except (OSError, AttributeError):
-        return None
-
-
 def _link_from_nvml(first: str, second: str) -> str | None:
     """NVML sees GPUs that `CUDA_VISIBLE_DEVICES` hides."""
-    nvml, handles, status = _nvml(), (ctypes.c_void_p(), ctypes.c_void_p()), ctypes.c_int()
-    if nvml is None:
-        return None
-    for name, handle in zip((first, second), handles, strict=True):
-        if nvml.nvmlDeviceGetHandleByUUID(name.encode(), ctypes.byref(handle)):
-            return None
-    if nvml.nvmlDeviceGetP2PStatus(*handles, _NVML_P2P_CAPS_INDEX_NVLINK, ctypes.byref(status)):
-        return None
-    return "pcie" if status.value else "nvlink"
+    with contextlib.suppress(ImportError):  # `make gpu-check` runs on whatever is installed
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+            pynvml.nvmlInit()
+            stack.callback(pynvml.nvmlShutdown)
+            handles = map(pynvml.nvmlDeviceGetHandleByUUID, (first, second))
+            status = pynvml.nvmlDeviceGetP2PStatus(*handles, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+            return "nvlink" if status == pynvml.NVML_P2P_STATUS_OK else "pcie"
+    return None
 
 
 def _link_from_driver(first: str, second: str) -> str | None:

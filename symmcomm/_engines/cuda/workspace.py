@@ -1,12 +1,19 @@
 """A rank's device memory: its workspace, its peers' mapped beside it, its state, and the control block."""
 
+import contextlib
+import ctypes
+import functools
 from collections.abc import Mapping
+from mmap import mmap
 from typing import Any
 
-from ..._health.control import Control
+from ..._base.causes import Cause, Obstacle
 from ...kernels import layout
-from .driver import DriverError, call, cu, undo
+from . import driver
+from .driver import DriverError, cu, undo
 from .launches import Geometry, region_bytes
+
+call = functools.partial(driver.call, cause=Cause.NO_SHARING)
 
 _DEFAULT_BYTES = layout.HEADER_BYTES + layout.REGIONS * (16 << 20)
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -41,25 +48,26 @@ class Workspace:
         else:  # a limit, but the driver hands out no less than one granule
             self._bytes = max(wanted_bytes // granule, 1) * granule
         self._region_bytes = region_bytes(min(wanted_bytes or self._bytes, self._bytes), world)
-        self._undo: list[tuple[Any, ...]] = []
+        self._undo = contextlib.ExitStack()
         self._state = 0
 
     def _map(self, rank: int, handle: Any) -> None:
         address = self._base + rank * self._bytes
         call(cu.cuMemMap, address, self._bytes, 0, handle, 0)
-        self._undo.append((cu.cuMemUnmap, address, self._bytes))
+        self._undo.callback(undo, cu.cuMemUnmap, address, self._bytes)
         access = cu.CUmemAccessDesc()
         access.location = _location(self._index)
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        call(cu.cuMemSetAccess, address, self._bytes, [access], 1)
+        cause = Cause.NO_SHARING if rank == self._rank else Cause.NO_PEER_ACCESS
+        call(cu.cuMemSetAccess, address, self._bytes, [access], 1, cause=cause)
 
     def allocate(self, stream: Any) -> int:
         """Returns a descriptor of this rank's workspace, which is initialised before any peer can see it."""
         # One reservation for all ranks lets a kernel compute a peer's address rather than load it.
         self._base = int(call(cu.cuMemAddressReserve, self._world * self._bytes, self._granule, 0, 0))
-        self._undo.append((cu.cuMemAddressFree, self._base, self._world * self._bytes))
+        self._undo.callback(undo, cu.cuMemAddressFree, self._base, self._world * self._bytes)
         handle = call(cu.cuMemCreate, self._bytes, _properties(self._index), 0)
-        self._undo.append((cu.cuMemRelease, handle))
+        self._undo.callback(undo, cu.cuMemRelease, handle)
         self._map(self._rank, handle)
         self._state = int(call(cu.cuMemAlloc, layout.STATE_BYTES))
 
@@ -72,18 +80,21 @@ class Workspace:
         call(cu.cuStreamSynchronize, stream)
         return int(call(cu.cuMemExportToShareableHandle, handle, _DESCRIPTOR, 0))
 
-    def attach(self, descriptors: Mapping[int, int], control: Control, max_blocks: int) -> Geometry:
+    def attach(self, descriptors: Mapping[int, int], control: mmap, max_blocks: int) -> Geometry:
         for rank in range(self._world):
             if rank == self._rank:
                 continue
             try:
                 handle = call(cu.cuMemImportFromShareableHandle, descriptors[rank], _DESCRIPTOR)
-                self._undo.append((cu.cuMemRelease, handle))
+                self._undo.callback(undo, cu.cuMemRelease, handle)
                 self._map(rank, handle)
             except DriverError as error:
-                raise RuntimeError(f"no peer access to rank {rank}'s GPU: {error}") from error
-        call(cu.cuMemHostRegister, control.address, control.size, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
-        self._undo.append((cu.cuMemHostUnregister, control.address))
+                raise Obstacle(f"no peer access to rank {rank}'s GPU: {error}", error.cause) from error
+        view = ctypes.c_char.from_buffer(control)
+        address = ctypes.addressof(view)
+        call(cu.cuMemHostRegister, address, len(control), cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        # Holding the view, this keeps the block mapped for as long as the GPU may use it.
+        self._undo.callback(lambda: undo(cu.cuMemHostUnregister, ctypes.addressof(view)))
         return Geometry(
             rank=self._rank,
             world=self._world,
@@ -91,14 +102,13 @@ class Workspace:
             workspace_bytes=self._bytes,
             region_bytes=self._region_bytes,
             state=self._state,
-            control=int(call(cu.cuMemHostGetDevicePointer, control.address, 0)),
+            control=int(call(cu.cuMemHostGetDevicePointer, address, 0)),
             max_blocks=max_blocks,
         )
 
     def free(self, keep_state: bool) -> None:
         """With `keep_state`, a late graph replay still finds its poisoned sequence word."""
         if self._state and not keep_state:
-            self._undo.append((cu.cuMemFree, self._state))
+            undo(cu.cuMemFree, self._state)
         self._state = 0
-        while self._undo:
-            undo(*self._undo.pop())
+        self._undo.close()

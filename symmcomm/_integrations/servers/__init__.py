@@ -1,1 +1,1 @@
-"""The plugins for vLLM and SGLang. docs/servers.md describes them."""
+"""What the plugins for inference servers share."""

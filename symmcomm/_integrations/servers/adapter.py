@@ -1,19 +1,16 @@
 """One of a server's process groups on our kernels: what both plugins share."""
 
 import bisect
-import contextlib
 import functools
 import json
-import logging
-import time
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from ... import CollectiveError, Communicator
-from ..._environment import log
-from ..._errors import name_ranks
+from ..._api.internal import quiet_communicator
+from ..._base.waiting import wait_until
+from ..._base.words import name_ranks
 from .host import Host
 
 # A communicator loads these types' kernels when it is built, so their first call may come during capture.
@@ -88,9 +85,7 @@ def _roll_call(group: dist.ProcessGroup, objection: str | None, seconds: float) 
     store = dist.PrefixStore(f"{store.add(f'generation/{rank}', 1)}/", store)
     keys = [str(peer) for peer in range(group.size())]
     store.set(keys[rank], json.dumps(objection))
-    deadline = time.monotonic() + seconds
-    while not (store.check(keys) or store.check(["outcome"])) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    wait_until(lambda: store.check(keys) or store.check(["outcome"]), seconds)
     answers = {peer: json.loads(store.get(key)) for peer, key in enumerate(keys) if store.check([key])}
     if absent := set(range(group.size())) - set(answers):
         reason = f"{name_ranks(absent)} did not start the plugin; every rank needs the same installation"
@@ -101,25 +96,10 @@ def _roll_call(group: dist.ProcessGroup, objection: str | None, seconds: float) 
     return reason, speaker
 
 
-@contextlib.contextmanager
-def _no_fallback_warning() -> Iterator[None]:
-    """The communicator's fallback is never used here, and the plugin's own line gives the same reason."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "use the fallback" not in str(record.msg)
-
-    log.addFilter(keep)
-    try:
-        yield
-    finally:
-        log.removeFilter(keep)
-
-
 def _build(group: dist.ProcessGroup, device: torch.device) -> Adapter | str:
     try:
         # With a fallback, `plan` tells which sizes the kernels are the better choice for.
-        with _no_fallback_warning():
-            communicator = Communicator(group, device, fallback=True)
+        communicator = quiet_communicator(group, device)
     except CollectiveError as error:
         return str(error)
     smallest = communicator.plan(_hollow(torch.half, 1, communicator.device))

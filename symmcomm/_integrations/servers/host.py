@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
-from ..._environment import is_set
+from ..._base.environment import is_set
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from symmcomm._dispatch.calls import ALGORITHMS
+
 from symmcomm._engines.cuda import cache as product_cache
 from symmcomm._engines.cuda.compiler import SOURCES, Variant, compile_cuda, compile_triton
 

@@ -6,10 +6,10 @@ import random
 from dataclasses import dataclass
 
 import torch
-
 from symmcomm._dispatch.calls import ALGORITHMS, Call
 from symmcomm._dispatch.choose import Policy, Route, choose
 from symmcomm._dispatch.table import ANY_SIZE, Row
+
 from symmcomm._engines.cuda import launches
 from symmcomm.kernels import layout
 from tests import reference

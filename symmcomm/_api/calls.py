@@ -1,0 +1,145 @@
+"""A public call that the table has declined: its arguments are checked here, then it is prepared and submitted."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _C
+from .._plan.collectives import Call, Collective
+from .._runtime.executor import Executor
+from .._runtime.requests import Request, request
+from .._runtime.work import new_work
+from ..errors import CollectiveError
+from ..kernels.layout import SHAPE_WHOLE
+from . import checks
+
+
+@contextlib.contextmanager
+def refusing(executor: Executor) -> Iterator[None]:
+    """The peers may not have refused the same call."""
+    try:
+        yield
+    except CollectiveError:
+        raise
+    except Exception as error:
+        executor.refusals.note(error)
+        raise
+
+
+def new_result(executor: Executor, collective: Collective, source: Any) -> torch.Tensor:
+    """The target that the caller left out."""
+    try:
+        if type(source) is not torch.Tensor or source.layout != torch.strided or source.is_nested:
+            checks.check_kind("tensor", source, executor.device)
+        piece = checks.piece_shape(collective, source, executor.world)
+        result: torch.Tensor = source.new_empty(
+            checks.buffer_shape(collective.buffers[1].shape, piece, executor.world)
+        )
+    except Exception as error:
+        executor.refusals.note(error)
+        raise
+    return result
+
+
+def new_pair(executor: Executor, collective: Collective, source: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two results of the source's shape."""
+    if _C.inspect(source) == _C.DENSE and type(source) is torch.Tensor:
+        try:
+            return torch.empty_like(source), torch.empty_like(source)
+        except RuntimeError as error:
+            executor.refusals.note(error)
+            raise
+    return new_result(executor, collective, source), new_result(executor, collective, source)
+
+
+def describe(
+    collective: Collective, tensors: Sequence[torch.Tensor], elements: int, op: Any, agreed: tuple[float, ...]
+) -> Call:
+    if not tensors:
+        return Call(collective)
+    dtype = tensors[0].dtype
+    return Call(collective, dtype, elements, checks.op_name(op, dtype), agreed)
+
+
+def batch_call(collective: Collective, tensors: Sequence[torch.Tensor], op: Any) -> Call:
+    """Of tensors of one dtype."""
+    sizes = tuple(tensor.numel() for tensor in tensors if tensor.numel())
+    return describe(collective, tensors, sum(sizes), op, sizes)
+
+
+def _batches(executor: Executor, collective: Collective, op: Any, tensors: Sequence[Any]) -> list[Request]:
+    checks.check_batch(tensors, executor.device)
+    by_dtype = defaultdict(list)
+    for tensor in tensors:
+        by_dtype[tensor.dtype].append(tensor)
+    return [
+        request(
+            executor.prepare(batch_call(collective, group, op)),
+            [t for t in group if t.numel()] or group[:1],
+            op,
+        )
+        for group in by_dtype.values()
+    ]
+
+
+def details(
+    collective: Collective, detail: Any, tensors: Sequence[torch.Tensor], world: int
+) -> tuple[float, ...]:
+    checked = {
+        "src": lambda: checks.check_rank("src", detail, world),
+        "hidden": lambda: tensors[0].shape[-1],
+        "eps": lambda: checks.check_eps(detail),
+    }
+    return tuple(checked[name]() for name in collective.details)
+
+
+def submit(
+    executor: Executor,
+    collective: Collective,
+    op: Any,
+    algorithm: Any,
+    detail: Any,
+    async_op: Any,
+    *tensors: Any,
+    timeout: float | None = None,
+) -> Any:
+    """Takes and returns what `CallTable.call` does, but never declines."""
+    executor.check_open()
+    with refusing(executor):
+        if not isinstance(algorithm, str):
+            raise TypeError(f"algorithm must be a string, not {algorithm!r}")
+        if collective.batched:
+            if not tensors:
+                return new_work([]) if async_op else True
+            requests, results = _batches(executor, collective, op, tensors), list(tensors)
+        else:
+            place = executor.device, executor.rank, executor.world
+            elements = checks.check_buffers(collective, tensors, *place) if tensors else 0
+            call = describe(
+                collective, tensors, elements, op, details(collective, detail, tensors, executor.world)
+            )
+            requests = [request(executor.prepare(call, algorithm), tensors, op)]
+            results = [
+                tensor for tensor, form in zip(tensors, collective.buffers, strict=True) if form.written
+            ]
+        return executor.submit(requests, results, bool(async_op), timeout) or True
+
+
+def call_for_plan(executor: Executor, collective: Collective, tensor: Any, op: Any) -> Call:
+    """A call that would be planned as the real one is."""
+    if not collective.buffers:
+        return Call(collective)
+    tensors = list(tensor) if collective.batched and isinstance(tensor, list | tuple) else [tensor]
+    for each in tensors:
+        checks.check_tensor("tensor", each, executor.device)
+    if collective.batched:
+        if len({each.dtype for each in tensors}) != 1:
+            raise ValueError("a batch has one plan for each dtype, so pass tensors of exactly one")
+        return batch_call(collective, tensors, op)
+    piece = checks.piece_shape(collective, tensor, executor.world)
+    elements = tensor.numel() // (executor.world if collective.buffers[0].shape == SHAPE_WHOLE else 1)
+    agreed = tuple(piece[-1] if name == "hidden" else 0 for name in collective.details)
+    return describe(collective, tensors, elements, op if collective.reduces else "sum", agreed)

@@ -1,0 +1,97 @@
+"""The collectives as custom ops, for graphs.
+
+Each is out of place and declares an ordered effect, so that a compiler neither drops nor reorders it,
+forward or backward; effects are ignored on ops that work in place. Its handle is looked up at each call.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.effects import EffectType
+
+from .._base.modes import plainly
+from .._C import is_tracing
+from .registry import resolve
+
+_library = torch.library.Library("symmcomm", "DEF")
+
+
+def _op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], None]:
+    """Defines an op with the function's name and signature. `fake` gives results of the right shapes."""
+
+    def define(real: Callable[..., Any]) -> None:
+        @functools.wraps(real)
+        def run(*args: Any) -> Any:
+            # A tracer that is still on has had its turn, and must not be handed the call again.
+            return plainly(real, *args) if is_tracing() else real(*args)
+
+        name, schema = real.__name__, torch.library.infer_schema(real, mutates_args=())
+        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"symmcomm::{name}", fake, lib=_library)
+        _library._register_effectful_op(f"symmcomm::{name}", EffectType.ORDERED)
+
+    return define
+
+
+def _like(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _gathered(tensor: torch.Tensor, world: int, handle: str) -> torch.Tensor:
+    rows, *rest = tensor.shape or (1,)
+    return tensor.new_empty((rows * world, *rest))
+
+
+def _scattered(tensor: torch.Tensor, op: str, world: int, handle: str) -> torch.Tensor:
+    rows, *rest = tensor.shape or (0,)  # the real call refuses a shape that does not divide
+    return tensor.new_empty((rows // world, *rest))
+
+
+@_op(_like)
+def all_reduce(tensor: torch.Tensor, op: str, algorithm: str, handle: str) -> torch.Tensor:
+    return resolve(handle, tensor.device).all_reduce(tensor, op, out=_like(tensor), algorithm=algorithm)
+
+
+@_op(lambda tensors, *_: [_like(tensor) for tensor in tensors])
+def all_reduce_coalesced(tensors: list[torch.Tensor], op: str, handle: str) -> list[torch.Tensor]:
+    results = [_copy(tensor) for tensor in tensors]
+    resolve(handle, tensors[0].device).all_reduce_coalesced(results, op)
+    return results
+
+
+@_op(_gathered)
+def all_gather(tensor: torch.Tensor, world: int, handle: str) -> torch.Tensor:
+    return resolve(handle, tensor.device).all_gather(tensor, out=_gathered(tensor, world, handle))
+
+
+@_op(_scattered)
+def reduce_scatter(tensor: torch.Tensor, op: str, world: int, handle: str) -> torch.Tensor:
+    return resolve(handle, tensor.device).reduce_scatter(
+        tensor, op, out=_scattered(tensor, op, world, handle)
+    )
+
+
+@_op(lambda tensor, *_: (_like(tensor), _like(tensor)))
+def all_reduce_rmsnorm(
+    tensor: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, handle: str
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return resolve(handle, tensor.device).all_reduce_rmsnorm(tensor, residual, weight, eps)
+
+
+@_op(_like)
+def broadcast(tensor: torch.Tensor, src: int, handle: str) -> torch.Tensor:
+    return resolve(handle, tensor.device).broadcast(_copy(tensor), src)
+
+
+@_op(_like)
+def barrier(empty: torch.Tensor, handle: str) -> torch.Tensor:
+    """The tensors are only there because tracers need one."""
+    resolve(handle, empty.device).barrier()
+    return _like(empty)

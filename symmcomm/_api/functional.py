@@ -1,0 +1,73 @@
+"""The drop-in for `torch.distributed.all_reduce`."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import is_fake
+from torch.compiler import is_dynamo_compiling
+from torch.distributed.distributed_c10d import _world
+
+from .._C import is_tracing
+from .._plan.collectives import ALL_REDUCE, FOREIGN
+from .._runtime.fallback import backend_of
+from .._runtime.work import join_works
+from . import tracing
+from .checks import has_plain_memory, op_name
+from .communicator import Op
+from .registry import existing, get_communicator, group_handle, latest
+
+_ALL_REDUCE = ALL_REDUCE.code
+
+
+def all_reduce(
+    tensor: torch.Tensor, op: Op = "sum", group: dist.ProcessGroup | None = None, async_op: bool = False
+) -> dist.Work | None:
+    """Combines `tensor` across the group's ranks, in place. Returns `None`, or with `async_op` a `Work`.
+
+    The first call on each group and device builds a `Communicator` with default options, which takes a
+    moment and cannot happen during CUDA graph capture. `op` is `"sum"`, `"avg"`, `"max"`, `"min"` or a
+    `ReduceOp`.
+    """
+    if not is_dynamo_compiling():
+        # The table checks the tensor's device in a fraction of the time that Python takes to ask for it.
+        communicator = latest.get(_world.default_pg if group is None else group)
+        if communicator and (
+            done := communicator._call(_ALL_REDUCE, op, "auto", None, async_op, tensor, tensor)
+        ):
+            return done if async_op else None
+    elif async_op:
+        return tracing.outside_the_graph(all_reduce, tensor, op, group, async_op)
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+    if is_dynamo_compiling() or (is_tracing() and _is_traceable(tensor, group)):
+        result = tracing.ops.all_reduce(
+            tensor.detach(), tracing.name(op, tensor.dtype), "auto", group_handle(group)
+        )
+        done = tracing.deliver(result, tensor, async_op)
+    else:
+        done = _eagerly(tensor, op, group, async_op)
+    return done if async_op else None
+
+
+def _is_traceable(tensor: torch.Tensor, group: Any) -> bool:
+    member = group is not dist.GroupMember.NON_GROUP_MEMBER
+    return member and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _eagerly(tensor: torch.Tensor, op: Op, group: Any, async_op: bool) -> Any:
+    name, device, handshake = op_name(op, tensor.dtype), tensor.device, None
+    if (
+        device.type in ("cpu", "cuda")
+        and group is not dist.GroupMember.NON_GROUP_MEMBER
+        and not is_fake(tensor)
+    ):
+        key = _world.default_pg if group is None else group
+        communicator = latest[key] = existing(key, device) or get_communicator(group, device)
+        if has_plain_memory(tensor):
+            return communicator.all_reduce(tensor, op, async_op=async_op)  # type: ignore[call-overload]
+        if not hasattr(backend_of(key, device), "native_group"):  # our backend sees to this itself
+            handshake = communicator._submit(FOREIGN, "sum", "auto", None, async_op)
+    reduce_op = getattr(dist.ReduceOp, name.upper()) if isinstance(op, str) else op
+    work = dist.all_reduce(tensor, reduce_op, group, async_op)
+    return join_works([tensor], [handshake, work]) if handshake and work else work

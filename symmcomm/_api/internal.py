@@ -1,0 +1,57 @@
+"""All that the layers, the integrations and the command line may use beyond the public API."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from .._base.causes import Cause
+from .._plan.collectives import Call
+from .._plan.defaults import Hardware
+from .._plan.planner import CallPlan, Policy
+from .communicator import Communicator
+from .options import check_options
+
+__all__ = [
+    *("ALGORITHMS", "ANY_SIZE", "COLLECTIVES", "FALLBACK", "KERNEL_DTYPES", "KERNEL_OPS", "KIB", "MIB"),
+    *("BackendWork", "Call", "CallPlan", "Fallback", "Gateway", "Hardware", "Policy", "Row", "Table"),
+    *("cpu_name", "default_table", "forget_group", "handle_of", "is_tracing", "join_works", "parse_table"),
+    *("plan_call", "resolve", "resolve_group", "rows", "save_table", "table_path"),
+]
+
+
+class Setup(NamedTuple):
+    """What a communicator's ranks agreed on. With no `hardware` the kernels are off, and `cause` says why."""
+
+    policy: Policy
+    hardware: Hardware | None
+    cause: Cause | None
+
+
+def setup_of(communicator: Communicator) -> Setup:
+    outcome = communicator._outcome
+    return Setup(outcome.executor.policy, outcome.hardware, outcome.cause)
+
+
+def quiet_communicator(group: dist.ProcessGroup, device: torch.device) -> Communicator:
+    """With default options. The caller is to say so if the kernels are off."""
+    options = check_options(group, group.rank(), group.size(), device, fallback=True)
+    return Communicator._build(group.get_group_store(), dataclasses.replace(options, quiet=True), group)
+
+
+def pin_plan(communicator: Communicator, call: Call, plan: CallPlan) -> None:
+    """From now on the call runs in the plan's language and grid whenever it asks for the plan's algorithm."""
+    communicator._executor.catalogue.prepare(call, plan, plan.algorithm.name)
+
+
+def launch_shape(communicator: Communicator, call: Call, plan: CallPlan) -> Hashable:
+    """Equal for plans that launch the same thing."""
+    return communicator._executor.engine.launch_shape(call, plan)
+
+
+def cuda_probes() -> Any:
+    from .._engines.cuda import probes  # CPU users need no CUDA library
+
+    return probes

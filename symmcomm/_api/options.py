@@ -1,0 +1,127 @@
+"""A communicator's options, checked before anything is sent."""
+
+import math
+import operator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._runtime.fallback import backend_of
+from .._setup.options import Options
+
+DEFAULT_TIMEOUT_S = 600.0  # a healthy rank may be loading weights
+_LONGEST_TIMEOUT_S = 1e9  # in nanoseconds it still fits 64 bits
+MIN_WORKSPACE_BYTES = 1 << 16
+
+
+def _integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def group_timeout(group: dist.ProcessGroup | None, device: torch.device) -> float:
+    """As it is now. A group that does not tell has the default."""
+    options = getattr(backend_of(group, device), "options", None) if group is not None else None
+    return check_timeout(getattr(options, "_timeout", None) or DEFAULT_TIMEOUT_S)
+
+
+def check_timeout(timeout: Any) -> float:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"timeout must be positive and finite, not {timeout!r}")
+    return min(float(seconds), _LONGEST_TIMEOUT_S)
+
+
+def check_device(device: Any) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"device must be 'cpu' or a CUDA device, not {device!r}") from error
+    if parsed.type == "cpu":
+        return torch.device("cpu")
+    if parsed.type != "cuda":
+        raise ValueError(f"device must be 'cpu' or a CUDA device, not {device!r}")
+    if (parsed.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"device {parsed} does not exist: this process sees {torch.cuda.device_count()} GPUs"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if parsed.index is None else parsed
+
+
+def _fallback(
+    fallback: Any, group: dist.ProcessGroup | None, rank: int, world: int
+) -> dist.ProcessGroup | None:
+    if fallback is False:
+        return None
+    if fallback is True:
+        if group is None:
+            raise ValueError(
+                "fallback=True needs a process group; from_store takes fallback=<a group> or False"
+            )
+        return group
+    if not isinstance(fallback, dist.ProcessGroup):
+        raise TypeError(f"fallback must be True, False or a process group, not {fallback!r}")
+    if (fallback.rank(), fallback.size()) != (rank, world):
+        raise ValueError(
+            f"this is rank {fallback.rank()} of {fallback.size()} in the fallback group,"
+            f" but rank {rank} of {world} in the communicator"
+        )
+    return fallback
+
+
+def check_options(
+    group: dist.ProcessGroup | None,
+    rank: Any,
+    world: Any,
+    device: Any,
+    *,
+    kernels: Any = "auto",
+    fallback: Any = False,
+    max_bytes: Any = None,
+    workspace_bytes: Any = None,
+    timeout: Any = None,
+) -> Options:
+    rank, world = _integer("rank", rank, 0), _integer("world_size", world, 1)
+    if rank >= world:
+        raise ValueError(f"rank must be below world_size ({world}), not {rank}")
+    device = check_device(device)
+    if kernels not in ("auto", "triton", "cuda"):
+        raise ValueError(f"kernels must be 'auto', 'triton' or 'cuda', not {kernels!r}")
+    if device.type == "cpu" and kernels != "auto":
+        raise ValueError(f"kernels={kernels!r} needs a CUDA device, and this communicator is on the CPU")
+    if workspace_bytes is not None:
+        workspace_bytes = _integer("workspace_bytes", workspace_bytes, MIN_WORKSPACE_BYTES)
+    return Options(
+        rank=rank,
+        world=world,
+        device=device,
+        kernels="cpu" if device.type == "cpu" else kernels,
+        fallback=_fallback(fallback, group, rank, world),
+        max_bytes=None if max_bytes is None else _integer("max_bytes", max_bytes, 0),
+        workspace_bytes=workspace_bytes,
+        timeout=group_timeout(group, device) if timeout is None else check_timeout(timeout),
+    )
+
+
+def resolve_group(group: Any) -> dist.ProcessGroup:
+    if group is None:
+        if not dist.is_initialized():
+            raise RuntimeError(
+                "there is no process group: call torch.distributed.init_process_group() first, for example"
+                " under torchrun, or use symmcomm.Communicator.from_store()"
+            )
+        group = dist.group.WORLD
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this process is not a member of the given group")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch.distributed process group, not {type(group).__name__}")
+    return group

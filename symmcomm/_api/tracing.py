@@ -1,0 +1,66 @@
+"""What the public calls become while they are traced, transformed or compiled: the ops of `custom_ops`.
+
+As in eager mode, autograd does not see the collectives.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+from .._plan.dtypes import OPS
+from .._runtime.work import new_work
+from .checks import op_name
+
+ops = torch.ops.symmcomm
+_REDUCE_OPS = [(name, getattr(dist.ReduceOp, name.upper())) for name in OPS if name != "premul_sum"]
+
+
+@torch._disable_dynamo
+def outside_the_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A compiled graph cannot hold a `Work`."""
+    return function(*args, **kwargs)
+
+
+def constant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant
+def _checked_name(op: Any, dtype: torch.dtype) -> Any:
+    return op_name(op, dtype)
+
+
+def name(op: Any, dtype: torch.dtype) -> Any:
+    """Older compilers can compare a `ReduceOp`, but cannot take it for a constant."""
+    for known_name, known in _REDUCE_OPS:
+        if op is known:
+            return _checked_name(known_name, dtype)
+    return _checked_name(op, dtype)
+
+
+def plain(tensor: Any, argument: str = "tensor") -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{argument} must be a torch.Tensor, not {type(tensor).__name__}")
+    return tensor.detach()
+
+
+def deliver(result: torch.Tensor, out: torch.Tensor | None, async_op: bool = False) -> Any:
+    """The compiler removes the copy unless `out` outlives the graph."""
+    if out is not None:
+        # A copy would broadcast or convert.
+        if plain(out, "out").dtype != result.dtype:
+            raise TypeError("out must have the input's dtype")
+        if not torch.jit.is_tracing() and out.shape != result.shape:
+            raise ValueError("out must have the result's shape")
+        if is_dynamo_compiling() or not torch.jit.is_tracing():
+            out.detach().copy_(result)
+        else:  # that tracer does not follow a write through an alias
+            with torch.no_grad():
+                out.copy_(result)
+        result = out
+    return new_work([result]) if async_op else result

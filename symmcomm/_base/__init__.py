@@ -1,0 +1,1 @@
+"""What every layer may use. Importing it imports nothing."""

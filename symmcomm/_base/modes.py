@@ -1,0 +1,64 @@
+"""PyTorch's ambient state: whether anything traces a call, and how to work with all of it switched off."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from .. import _C
+
+T = TypeVar("T")
+
+_Key = torch._C.DispatchKey
+# On while a dispatch mode (so make_fx too), jit.trace, a torch.func transform or export is at work.
+_TRACING = [
+    torch._C._dispatch_key_parse(name)
+    for name in ("Python", "Tracer", "FuncTorchDynamicLayerFrontMode", "Functionalize", "PreDispatch")
+]
+_AMBIENT = functools.reduce(
+    torch._C.DispatchKeySet.add,
+    [*_TRACING, _Key.PythonTLSSnapshot, _Key.FuncTorchDynamicLayerBackMode, _Key.AutocastCUDA],
+    torch._C.DispatchKeySet(_Key.AutocastCPU),
+)
+
+
+def _run(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._C.DisableTorchFunction())
+        if _C.is_tracing():
+            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+            included = torch._C._dispatch_tls_local_include_set() - _AMBIENT
+            excluded = torch._C._dispatch_tls_local_exclude_set()
+            stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
+            torch._C._set_tracing_state(None)
+        stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_AMBIENT))
+        return function(*args, **kwargs)
+
+
+_run_outside_dynamo = torch._disable_dynamo(_run)
+
+
+def plainly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls it with no tracer, transform, autocast or default device, and out of Dynamo's sight."""
+    # Turning Dynamo off would import it, which takes seconds.
+    run: Any = _run_outside_dynamo if "torch._dynamo" in sys.modules else _run
+    return run(function, *args, **kwargs)
+
+
+def _bind() -> None:
+    sample = torch.empty(0, device="cpu")
+    _C.bind_torch(
+        "libtorch_cpu.so",
+        torch.Tensor,
+        torch.nn.Parameter,
+        torch.Tensor.__dlpack_c_exchange_api__,  # type: ignore[attr-defined]
+        sample,
+        sample._cdata,
+        [int(key) for key in _TRACING],
+    )
+
+
+_bind()

@@ -1,0 +1,23 @@
+"""Host memory shared by file descriptor. It has no name, so nothing is left behind after `kill -9`."""
+
+import contextlib
+import mmap
+import os
+
+
+def create(name: str, size: int) -> int:
+    """A descriptor of `size` zeroed bytes. Touching them here puts them on this rank's NUMA node."""
+    with contextlib.ExitStack() as undo:
+        descriptor = os.memfd_create(f"symmcomm-{name}", os.MFD_CLOEXEC)
+        undo.callback(os.close, descriptor)
+        os.posix_fallocate(descriptor, 0, size)  # so that a lack of memory is an error now, not SIGBUS later
+        undo.pop_all()
+    return descriptor
+
+
+def attach(descriptor: int, size: int) -> mmap.mmap:
+    """Maps a descriptor, which the caller still owns, or -1 for private memory.
+
+    Nobody closes the result. It is unmapped with its last reference, so never from under a user.
+    """
+    return mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)

@@ -1,1 +1,0 @@
-"""What to run for a call: a pure function over a table."""

@@ -1,0 +1,40 @@
+"""The kernels that this process has loaded. None is ever unloaded, since a graph may outlive its communicator."""
+
+from typing import NamedTuple
+
+from ..._base.causes import Cause, Obstacle
+from . import driver
+from .cache import cached_kernel
+from .compiler import Variant
+from .driver import DriverError, call, cu
+
+
+class Function(NamedTuple):
+    handle: int
+    shared_bytes: int
+
+
+_loaded: dict[tuple[int, Variant], Function] = {}
+
+
+def is_loaded(index: int, variant: Variant) -> bool:
+    return (index, variant) in _loaded
+
+
+def load(index: int, variant: Variant, arch: int) -> Function:
+    """Threads that race here load it twice, which is better than one waiting on the other's compiler."""
+    if not is_loaded(index, variant):
+        try:
+            kernel = cached_kernel(variant, arch)
+        except Exception as error:  # a compiler can raise anything
+            raise Obstacle(f"kernel {variant} does not compile: {error}", Cause.NO_KERNELS) from error
+        try:
+            with driver.current(index):
+                module = call(cu.cuModuleLoad, bytes(kernel.cubin), cause=Cause.NO_KERNELS)
+                handle = call(
+                    cu.cuModuleGetFunction, module, variant.function.encode(), cause=Cause.NO_KERNELS
+                )
+        except DriverError as error:
+            raise Obstacle(f"kernel {variant} does not load: {error}", error.cause) from error
+        _loaded.setdefault((index, variant), Function(int(handle), kernel.shared_bytes))
+    return _loaded[index, variant]

@@ -1,0 +1,3 @@
+"""The `symmcomm` backend of `torch.distributed`."""
+
+NAME = "symmcomm"

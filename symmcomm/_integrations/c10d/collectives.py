@@ -1,0 +1,222 @@
+"""The backend's calls: ours in front of NCCL and Gloo, which take whatever the kernels do not."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ... import Communicator
+from ..._api.internal import BackendWork, Gateway, forget_group, join_works
+from .native import register_all
+from .work import Other, Ours
+
+Tensors = list[torch.Tensor]
+
+_CPU = torch.device("cpu")
+_AVG = dist.ReduceOp.AVG
+_POINT_TO_POINT = ("send", "recv", "recv_anysource")
+# Not every release of torch has them all.
+_FORWARDED = (
+    *("reduce", "gather", "gather_single", "gather_into_tensor", "scatter"),
+    *("alltoall", "alltoall_base", "all_to_all_single", "allgather_coalesced", *_POINT_TO_POINT),
+)
+
+
+def _is_integer_average(op: Any, tensor: torch.Tensor) -> bool:
+    """NCCL defines it, and a communicator refuses it."""
+    return bool(op == _AVG) and not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _first_tensor(arguments: Any) -> torch.Tensor:
+    return arguments if isinstance(arguments, torch.Tensor) else _first_tensor(arguments[0])
+
+
+class Collectives:
+    """Each returns a `Work`, or None once a synchronous call is done."""
+
+    def _connect(self, options: Any, backends: dict[str, tuple[Any, Any]]) -> None:
+        self.native_group: Any = dist.ProcessGroup(options.store, options.group_rank, options.group_size)
+        if device := getattr(getattr(options, "process_group", None), "bound_device_id", None):
+            self.native_group.bound_device_id = device
+        register_all(self.native_group, backends)
+        self._world = options.group_size
+        self._building = threading.RLock()  # its holder's set-up has deadlines
+        # A GPU's is built on first use. The CPU's is built now, as Gloo is, so that no call has to block for it.
+        self._latest = Gateway(self.native_group, _CPU)
+        self._gateways = {_CPU: self._latest}
+        self._unfinished: list[dist.Work] = []  # Gloo's, which a barrier must follow
+        self._block: list[dist.Work] | None = None  # the calls so far, inside a coalescing block
+        self._native_block: torch.device | None = None  # if the native backend has joined it
+
+    def _gateway(self, device: torch.device) -> Gateway:
+        if device not in self._gateways:
+            with self._building:
+                if device not in self._gateways:
+                    self._gateways[device] = Gateway(self.native_group, device)
+        return self._gateways[device]
+
+    def communicator_on(self, device: torch.device) -> Communicator:
+        return self._gateway(device).communicator
+
+    def _hand_out(self, work: Any) -> Any:
+        if work is None or work is True:
+            return None
+        if type(work) is BackendWork.__base__:
+            work.__class__ = Ours
+        elif not isinstance(work, Ours | Other):
+            work = Other(work)
+        if self._block is not None:
+            self._block.append(work)
+        return work
+
+    def _run(self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], *native: Any) -> Any:
+        """`native` is the method and the arguments, but for the options, of the same call on the native group."""
+        if self._native_block:
+            self._close_native_block()  # it would hold back a fallback call whose result we then copy
+        done = self._latest.repeat(name, op, detail, opts, *buffers)
+        if done is None:
+            first = _first_tensor(buffers) if buffers else None
+            if first is not None and _is_integer_average(op, first):
+                return self._forward(*native, opts)
+            gateway = self._gateway(_CPU if first is None else first.device)
+            if gateway is not self._latest:
+                self._latest, done = gateway, gateway.repeat(name, op, detail, opts, *buffers)
+            forward = functools.partial(getattr(self.native_group, native[0]), *native[1:], opts)
+            op = opts.reduceOp if op == dist.ReduceOp.PREMUL_SUM else op  # with its factor
+            done = done or gateway.submit(name, op, detail, opts, buffers, forward)
+        return None if done is True else self._hand_out(done)
+
+    def _forward(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        device = _first_tensor(
+            [each for each in (*args, *kwargs.values()) if not isinstance(each, list) or each]
+        ).device
+        if (
+            self._block is not None
+            and not self._native_block
+            and self.native_group._get_backend(device).supports_coalescing
+        ):
+            self.native_group._start_coalescing(device)
+            self._native_block = device
+        work = getattr(self.native_group, method)(*args, **kwargs)
+        if self._native_block:
+            return work
+        if work is not None and device == _CPU and method not in _POINT_TO_POINT:
+            while self._unfinished and self._unfinished[0].is_completed():
+                del self._unfinished[0]
+            self._unfinished.append(work)
+        return self._hand_out(work)
+
+    def _close_native_block(self) -> None:
+        device, self._native_block = self._native_block, None
+        self._hand_out(self.native_group._end_coalescing(device))
+
+    def start_coalescing(self, *device: torch.device) -> None:
+        self._block = []
+
+    def end_coalescing(self, *device: torch.device) -> Any:
+        if self._native_block:
+            self._close_native_block()
+        works, self._block = self._block or [], None
+        return Other(join_works([], works))
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> Any:
+        if len(tensors) != 1:
+            return self._forward("allreduce", tensors, opts)
+        return self._run(
+            "all_reduce", opts.reduceOp.op, None, opts, (*tensors, *tensors), "allreduce", tensors
+        )
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
+        if not tensors:
+            return self._hand_out(join_works([], []))
+        if any(_is_integer_average(opts.reduceOp.op, tensor) for tensor in tensors):
+            return self._forward("allreduce_coalesced", tensors, opts)
+        return self._run(
+            "all_reduce_coalesced", opts.reduceOp.op, None, opts, (*tensors,), "allreduce_coalesced", tensors
+        )
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> Any:
+        if len(tensors) != 1:
+            return self._forward("broadcast", tensors, opts)
+        return self._run("broadcast", "sum", opts.rootRank, opts, (*tensors, *tensors), "broadcast", tensors)
+
+    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
+        return self._run("all_gather", "sum", None, opts, (input, output), "_allgather_base", output, input)
+
+    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
+        op = opts.reduceOp.op
+        return self._run(
+            "reduce_scatter", op, None, opts, (input, output), "_reduce_scatter_base", output, input
+        )
+
+    def _each(self, single: Callable[..., Any], outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        works = [single(self, *pair, opts) for pair in zip(outputs, inputs, strict=True)]
+        return Other(join_works(outputs, [work for work in works if work is not None]))
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        return self._each(Collectives.all_gather_single, outputs, inputs, opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Any:
+        return self._each(Collectives.reduce_scatter_single, outputs, inputs, opts)
+
+    def _splits_evenly(self, pieces: Tensors, lists: list[Tensors]) -> bool:
+        """Every rank knows every size, so all decide alike."""
+        if len(pieces) != 1 or len(lists) != 1 or len(lists[0]) != self._world:
+            return False
+        return all(tensor.numel() == pieces[0].numel() for tensor in lists[0])
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
+        if not self._splits_evenly(inputs, outputs):
+            return self._forward("allgather", outputs, inputs, opts)
+        return self._run("all_gather", "sum", None, opts, (*inputs, *outputs), "allgather", outputs, inputs)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
+        if not self._splits_evenly(outputs, inputs):
+            return self._forward("reduce_scatter", outputs, inputs, opts)
+        op = opts.reduceOp.op
+        return self._run(
+            "reduce_scatter", op, None, opts, (*inputs, *outputs), "reduce_scatter", outputs, inputs
+        )
+
+    def barrier(self, opts: Any) -> Any:
+        """It follows this rank's earlier calls, the native backends' too, and then the hosts meet."""
+        for device, gateway in list(self._gateways.items()):
+            if device != _CPU:
+                gateway.communicator.check()
+        on_gpu = opts.device is not None and opts.device.type == "cuda"
+        if not self._gateways[_CPU].has_kernels and on_gpu:
+            return self._hand_out(self.native_group.barrier(opts))
+        if on_gpu and torch.cuda.is_initialized():
+            torch.cuda.current_stream(opts.device).synchronize()  # as NCCL's does
+        earlier, self._unfinished = [work for work in self._unfinished if not work.is_completed()], []
+        if not opts.asyncOp:
+            join_works([], earlier).wait()
+        work = self._run("barrier", "sum", None, opts, (), "barrier")
+        return Other(join_works([], [*earlier, work])) if work and earlier else work
+
+    def _close(self) -> None:
+        forget_group(self)
+        for gateway in list(self._gateways.values()):
+            gateway.communicator.close()
+
+    def abort(self) -> None:
+        for gateway in list(self._gateways.values()):
+            gateway.communicator.abort()
+        self.native_group.abort()  # first, since freeing memory may wait for a stuck NCCL kernel
+        self._close()
+
+    def shutdown(self) -> None:
+        self._close()
+        self.native_group.shutdown()
+
+
+def _forwarder(method: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: self._forward(method, *args, **kwargs)
+
+
+for _method in _FORWARDED:
+    if hasattr(dist.ProcessGroup, _method):
+        setattr(Collectives, _method, _forwarder(_method))

@@ -1,0 +1,71 @@
+"""The compiler pass that gives us the all-reduce and RMSNorm pairs that vLLM would fuse with FlashInfer."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+from vllm.distributed import get_tp_group
+
+from ..servers.adapter import Adapter
+from .op import all_reduce_rmsnorm, tensor_parallel_adapter
+
+_ALIGNMENT = 16  # Inductor asserts it of each result, and ours are the two halves of one allocation
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    names = [argument.name for argument in node.target._schema.arguments]  # type: ignore[union-attr]
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+
+
+def _is_private_all_reduce(node: fx.Node) -> bool:
+    """Whether it sums over the tensor-parallel group, and only the norm reads the sum."""
+    return (
+        node.target == torch.ops.vllm.all_reduce.default
+        and len(node.users) == 1
+        and _arguments(node)["group_name"] == get_tp_group().unique_name
+    )
+
+
+class FusionPass(InductorPass):
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    def uuid(self) -> str:
+        return self.hash_source(self, str(self._adapter.max_bytes))
+
+    def _serves(self, rows: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> bool:
+        """Whether we serve the largest batch that this graph is compiled for. The arguments are fake."""
+        if not (rows.dim() == residual.dim() == 2 and rows.is_contiguous() and residual.is_contiguous()):
+            return False
+        hidden = rows.shape[1]
+        return (
+            isinstance(hidden, int)
+            and hidden * rows.element_size() % _ALIGNMENT == 0
+            and rows.dtype == residual.dtype == weight.dtype
+            and self._adapter.serves_size(rows.dtype, get_pass_context().compile_range.end * hidden)
+        )
+
+    def __call__(self, graph: fx.Graph) -> None:
+        for norm in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.fused_add_rms_norm.default):
+            given = _arguments(norm)
+            summed, residual, weight = given["x"], given["x_residual"], given["weight"]
+            if weight is None or given.get("variance_size") is not None or summed in (residual, weight):
+                continue
+            if _is_private_all_reduce(summed) and self._serves(
+                *(node.meta["val"] for node in (summed, residual, weight))
+            ):
+                # In the norm's place, since the residual may be computed after the all-reduce.
+                norm.target, norm.kwargs = all_reduce_rmsnorm, {}
+                norm.args = (_arguments(summed)["tensor"], residual, weight, given["epsilon"])
+                graph.erase_node(summed)
+
+
+class SymmcommPassManager(PostGradPassManager):
+    def configure(self, config: Any) -> None:
+        super().configure(config)
+        names = [type(each).__name__ for each in self.passes]
+        # Ahead of vLLM's own fusion, which keeps whatever we leave.
+        if "AllReduceFusionPass" in names and (adapter := tensor_parallel_adapter()):
+            self.passes.insert(names.index("AllReduceFusionPass"), FusionPass(adapter))

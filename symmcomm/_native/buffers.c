@@ -1,0 +1,84 @@
+/* Whether a call's tensors can go to the launches as they are. It knows no collective, only their forms.
+ * It never says what is wrong: Python then looks at them, and stages them or raises. */
+#include "native.h"
+
+#include <string.h>
+
+bool parse_form(PyObject *description, Form *form) {
+    int batched, sizes_only;
+    const char *shapes, *written;
+    Py_ssize_t count, flags;
+    if (!PyArg_ParseTuple(description, "ppy#y#", &batched, &sizes_only, &shapes, &count, &written, &flags)) return false;
+    if (count != flags || count > MAX_FORM_BUFFERS) {
+        PyErr_Format(PyExc_ValueError, "a form has a shape and a flag for each of up to %d buffers", MAX_FORM_BUFFERS);
+        return false;
+    }
+    *form = (Form){.known = true, .batched = batched, .sizes_only = sizes_only, .count = (int)count};
+    for (Py_ssize_t i = 0; i < count; ++i) {
+        form->shapes[i] = (uint8_t)shapes[i];
+        form->written[i] = written[i];
+    }
+    return true;
+}
+
+uint64_t add_detail(uint64_t digest, double value) {
+    uint64_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    digest = (digest ^ bits ^ bits >> 32) * 0xBF58476D1CE4E5B9u + 1;
+    return (digest ^ digest >> 29) * 0x94D049BB133111EBu;
+}
+
+static bool overlap(const Tensor *a, const Tensor *b) {
+    return a->data < b->data + (uintptr_t)b->bytes && b->data < a->data + (uintptr_t)a->bytes;
+}
+
+static bool has_shape(const Form *form, int shape, const Tensor *tensor, const Tensor *piece, int world) {
+    if (shape == SC_SHAPE_ROW)
+        return piece->dimensions && tensor->dimensions == 1 && tensor->count == piece->shape[piece->dimensions - 1];
+    int64_t pieces = shape == SC_SHAPE_WHOLE ? world : 1;
+    if (form->sizes_only) return tensor->count == piece->count * pieces;
+    if (tensor->dimensions != piece->dimensions || (shape == SC_SHAPE_WHOLE && !piece->dimensions)) return false;
+    for (int i = 0; i < piece->dimensions; ++i)
+        if (tensor->shape[i] != piece->shape[i] * (i ? 1 : pieces)) return false;
+    return true;
+}
+
+static uintptr_t own_piece(const Form *form, const Tensor *tensors, int index, const Tensor *piece, int rank) {
+    return tensors[index].data + (form->shapes[index] == SC_SHAPE_WHOLE ? (uintptr_t)(rank * piece->bytes) : 0);
+}
+
+static bool match_batch(Tensor *tensors, Py_ssize_t count, Key *key) {
+    for (Py_ssize_t i = 0; i < count; ++i) {
+        key->count += tensors[i].count;
+        key->detail = add_detail(key->detail, (double)tensors[i].count);
+        for (Py_ssize_t j = 0; j < i; ++j)
+            if (overlap(&tensors[i], &tensors[j])) return false;
+    }
+    return count;
+}
+
+bool match_buffers(const Form *form, const Place *place, PyObject *const *objects, Py_ssize_t count, Tensor *tensors,
+                   Key *key) {
+    if (form->batched ? count > MAX_BUFFERS : count != form->count) return false;
+    for (Py_ssize_t i = 0; i < count; ++i) {
+        if (i && objects[i] == objects[0]) tensors[i] = tensors[0];
+        else if (!has_plain_type(objects[i]) || inspect_tensor(objects[i], &tensors[i]) != DENSE) return false;
+        if (tensors[i].device != place->device || tensors[i].dtype != tensors[0].dtype) return false;
+    }
+    if (count) key->dtype = tensors[0].dtype;
+    if (form->batched) return match_batch(tensors, count, key);
+    if (!count) return true;
+
+    /* The first two are the source and the target, and one of them is a piece. */
+    const Tensor *piece = &tensors[form->shapes[0] != SC_SHAPE_PIECE];
+    key->count = piece->count;
+    bool in_place = own_piece(form, tensors, 0, piece, place->rank) == own_piece(form, tensors, 1, piece, place->rank);
+    for (int i = 0; i < count; ++i) {
+        if (!has_shape(form, form->shapes[i], &tensors[i], piece, place->world)) return false;
+        if (form->shapes[i] == SC_SHAPE_ROW) key->detail = add_detail(key->detail, (double)tensors[i].count);
+        for (int j = 0; j < i; ++j)
+            if ((form->written[i] || form->written[j]) && !(i == 1 && in_place) && overlap(&tensors[i], &tensors[j]))
+                return false;
+    }
+    return true;
+}

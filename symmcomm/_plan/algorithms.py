@@ -1,0 +1,65 @@
+"""The algorithms, one record each. Nothing is ever inferred from a name."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..kernels import layout
+from .dtypes import COMMON_FLOATS, KERNEL_DTYPES
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    name: str  # in plans, statistics and tuned tables
+    code: int  # in the signature, so below 15
+    stem: str  # of its files in kernels/
+    # `auto` takes the first on a GPU. Triton executes fewer PTX instructions, so it leads where decoding
+    # waits. CUDA leads elsewhere: it compiles in under half the time, which keeps a cold start short.
+    languages: tuple[str, ...] = ("cuda", "triton", "cpu")
+    dtypes: tuple[torch.dtype, ...] | None = tuple(KERNEL_DTYPES)  # None: it moves any, as bytes
+    threads: int = 512
+    blocks: int = 64  # its largest grid, unless the table sets another
+    sharded: bool = False  # its grid covers one rank's shard of the message, not all of it
+    slotted: bool = False  # it splits a region into a slot for each rank, so one launch takes less
+    chunks_well: bool = True  # if not, `auto` gives it no more than one launch takes
+
+    def capacity(self, region_bytes: int, world: int) -> int:
+        """The most bytes of one rank's piece that one GPU launch takes."""
+        return region_bytes // (world if self.slotted else 1)
+
+    def takes(self, dtype: torch.dtype) -> bool:
+        return self.dtypes is None or dtype in self.dtypes
+
+
+ONE_SHOT = Algorithm("one_shot", 1, "one_shot")
+TWO_SHOT = Algorithm("two_shot", 2, "two_shot", sharded=True)
+PUSH_ONE_SHOT = Algorithm(
+    "push_one_shot",
+    3,
+    "push_one_shot",
+    ("triton", "cuda"),
+    COMMON_FLOATS,
+    threads=256,
+    blocks=layout.MAX_BLOCKS,
+    slotted=True,
+    chunks_well=False,
+)
+PUSH_TWO_SHOT = Algorithm(
+    "push_two_shot", 4, "push_two_shot", ("cuda",), COMMON_FLOATS, 256, layout.MAX_BLOCKS, sharded=True
+)
+# Its kernel only has the ranks agree on the call. Then the process group takes it.
+FALLBACK = Algorithm("fallback", 0, "handshake", dtypes=None, threads=32, blocks=1)
+
+# What a table's row, or a caller, may choose.
+ALGORITHMS = {each.name: each for each in (FALLBACK, ONE_SHOT, TWO_SHOT, PUSH_ONE_SHOT, PUSH_TWO_SHOT)}
+CHOICES = {name: each.code for name, each in ALGORITHMS.items()} | {"auto": 15}
+
+# The two kernels of RMSNorm have the same threads, which fixes the order in which a row's squares are added.
+# A block fills a multiprocessor, and a second communicator's grid must fit beside the first's.
+PUSH_RMSNORM = Algorithm(
+    PUSH_ONE_SHOT.name, PUSH_ONE_SHOT.code, "push_rmsnorm", ("triton",), COMMON_FLOATS, slotted=True
+)
+LOCAL_RMSNORM = Algorithm("rmsnorm", 0, "rmsnorm", ("triton",), COMMON_FLOATS)
+MAX_FUSED_HIDDEN = 16384
+
+BATCH_LANGUAGES = ("cuda", "cpu")  # in which an all-reduce kernel takes several tensors

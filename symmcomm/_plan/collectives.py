@@ -1,0 +1,107 @@
+"""The collectives, one record each, and a call of one."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.layout import SHAPE_PIECE, SHAPE_ROW, SHAPE_WHOLE
+from .algorithms import ALGORITHMS, FALLBACK, ONE_SHOT, Algorithm
+
+
+class Buffer(NamedTuple):
+    name: str  # of the argument
+    shape: int
+    written: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    name: str
+    code: int  # in the signature, so below 16
+    # The first is the source and the second the target, which may be the same memory.
+    buffers: tuple[Buffer, ...]
+    # The first serves wherever the table names one that is not here.
+    algorithms: tuple[Algorithm, ...]
+    reduces: bool = True
+    details: tuple[str, ...] = ()  # what ranks must agree on, beyond dtype, size and op
+    batched: bool = False  # it takes any number of tensors in place, and their sizes are its details
+    normalises: bool = False
+    gpu_bytes: int | None = None  # larger messages fall back by default, whatever the table says
+
+    def pieces(self, index: int, world: int) -> int:
+        """How many ranks' pieces a buffer holds."""
+        return world if self.buffers[index].shape == SHAPE_WHOLE else 1
+
+
+_PIECE_IN, _PIECE_OUT = Buffer("tensor", SHAPE_PIECE), Buffer("out", SHAPE_PIECE, written=True)
+_REDUCTIONS = tuple(each for each in ALGORITHMS.values() if each is not FALLBACK)
+
+ALL_REDUCE = Collective("all_reduce", 0, (_PIECE_IN, _PIECE_OUT), _REDUCTIONS)
+ALL_GATHER = Collective(
+    "all_gather",
+    1,
+    (_PIECE_IN, Buffer("out", SHAPE_WHOLE, written=True)),
+    (replace(ONE_SHOT, stem="all_gather", dtypes=None),),
+    reduces=False,
+)
+REDUCE_SCATTER = Collective(
+    "reduce_scatter",
+    2,
+    (Buffer("tensor", SHAPE_WHOLE), _PIECE_OUT),
+    (replace(ONE_SHOT, stem="reduce_scatter", slotted=True),),
+)
+ALL_REDUCE_RMSNORM = Collective(
+    "all_reduce_rmsnorm",
+    3,
+    (
+        *(_PIECE_IN, _PIECE_OUT),
+        Buffer("residual", SHAPE_PIECE),
+        Buffer("weight", SHAPE_ROW),
+        Buffer("new_residual", SHAPE_PIECE, written=True),
+    ),
+    _REDUCTIONS,
+    details=("hidden", "eps"),
+    normalises=True,
+)
+ALL_REDUCE_COALESCED = replace(ALL_REDUCE, name="all_reduce_coalesced", code=4, batched=True)
+BARRIER = Collective("barrier", 5, (), (replace(FALLBACK, name=ONE_SHOT.name, code=ONE_SHOT.code),), False)
+# Stands for a call on tensors that only the process group can take, so that all ranks notice if one has them.
+FOREIGN = Collective("a call on a sparse or wrapped tensor", 6, (), (), reduces=False)
+BROADCAST = Collective(
+    "broadcast",
+    7,
+    (_PIECE_IN, _PIECE_OUT),
+    (replace(ONE_SHOT, stem="broadcast", dtypes=None),),
+    reduces=False,
+    details=("src",),
+    gpu_bytes=1 << 20,  # every copy leaves through the root's link, which NCCL's ring spares
+)
+
+COLLECTIVES = {each.name: each for each in list(globals().values()) if isinstance(each, Collective)}
+
+
+class Call(NamedTuple):
+    """All that decides how a call runs. Every rank's must be the same."""
+
+    collective: Collective
+    dtype: torch.dtype = torch.uint8
+    elements: int = 0  # of one rank's piece: the input of all_gather, the output of reduce_scatter
+    op: str = "sum"
+    details: tuple[float, ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.dtype.itemsize
+
+    def message_bytes(self, world: int) -> int:
+        """Of the largest buffer."""
+        whole = any(buffer.shape == SHAPE_WHOLE for buffer in self.collective.buffers)
+        return self.bytes * (world if whole else 1)
+
+    def detail(self, name: str, default: float = 0) -> float:
+        return dict(zip(self.collective.details, self.details, strict=False)).get(name, default)
+
+    def part_bytes(self) -> list[int]:
+        """Of each tensor in a batch."""
+        return [int(count) * self.dtype.itemsize for count in self.details]

@@ -1,0 +1,112 @@
+"""Tuned tables on disk: one JSON file per hardware and world size."""
+
+import json
+import os
+import re
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .._base.environment import cache_dir, log
+from ..kernels import layout
+from .algorithms import ALGORITHMS, FALLBACK
+from .defaults import ANY_SIZE, Hardware, Row, Table, default_table
+
+FORMAT = "symmcomm-tuning"
+VERSION = 1
+
+
+def table_path(hardware: Hardware) -> Path:
+    name = re.sub(r"[^a-z0-9]+", "-", hardware.name.lower()).strip("-")
+    return cache_dir() / "tuning" / f"{name}-{hardware.link}-{hardware.world}.json"
+
+
+def save_table(hardware: Hardware, table: Table, path: Path, **notes: Any) -> None:
+    """`notes` are kept in the file for people to read."""
+    rows = [asdict(row) | {"up_to": None if row.up_to >= ANY_SIZE else row.up_to} for row in table]
+    document = {"format": FORMAT, "version": VERSION, "hardware": asdict(hardware), "rows": rows, **notes}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial.write_text(json.dumps(document, indent=2) + "\n")
+    os.replace(partial, path)
+
+
+def _whole_number(value: Any, name: str, largest: int) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not 0 <= value <= largest
+        or value % 1
+    ):
+        raise ValueError(f"'{name}' is {value!r}, not a whole number from 0 to {largest}")
+    return int(value)
+
+
+def _parse_row(entry: Any, on_gpu: bool) -> Row:
+    if (
+        not isinstance(entry, dict)
+        or not {"up_to", "algorithm"} <= entry.keys() <= Row.__annotations__.keys()
+    ):
+        raise ValueError("it must hold 'up_to' and 'algorithm', and may hold 'kernels' and 'blocks'")
+    algorithm, kernels = entry["algorithm"], entry.get("kernels", "cuda" if on_gpu else "cpu")
+    record = ALGORITHMS.get(algorithm) if isinstance(algorithm, str) else None
+    languages = sorted(each for each in record.languages if (each != "cpu") == on_gpu) if record else []
+    if not languages:
+        raise ValueError(f"algorithm {algorithm!r} is not one that this device runs")
+    if record is not FALLBACK and kernels not in languages:
+        raise ValueError(f"{algorithm} has kernels {' or '.join(languages)}, not {kernels!r}")
+    up_to = ANY_SIZE if entry["up_to"] is None else _whole_number(entry["up_to"], "up_to", ANY_SIZE)
+    return Row(
+        up_to, algorithm, str(kernels), _whole_number(entry.get("blocks", 0), "blocks", layout.MAX_BLOCKS)
+    )
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two values, and hide a slip in an edited file."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"an object has {key!r} twice")
+    return dict(pairs)
+
+
+def parse_table(content: bytes, hardware: Hardware) -> Table:
+    """Raises `ValueError`, naming the cause, for a damaged or foreign table."""
+    try:
+        document = json.loads(content, object_pairs_hook=_object)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"its 'format' is not '{FORMAT}'")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"it has format version {document.get('version')!r}, and this release reads {VERSION}"
+        )
+    if document.get("hardware") != asdict(hardware):
+        raise ValueError(f"it was tuned for {document.get('hardware')}, and this is {asdict(hardware)}")
+    if not isinstance(document.get("rows"), list) or not document["rows"]:
+        raise ValueError("it has no 'rows'")
+    table = []
+    for number, entry in enumerate(document["rows"], 1):
+        try:
+            table.append(_parse_row(entry, on_gpu=bool(hardware.arch)))
+        except ValueError as error:
+            raise ValueError(f"row {number} is wrong: {error}") from None
+    return tuple(table)
+
+
+def load_table(hardware: Hardware) -> Table:
+    """The tuned table, then the defaults for whatever it does not cover."""
+    path, tuned = table_path(hardware), Table()
+    try:
+        tuned = parse_table(path.read_bytes(), hardware)
+        log.info("using the tuned table %s", path)
+    except (FileNotFoundError, NotADirectoryError):
+        log.info("no tuned table at %s; using the defaults", path)
+    except (OSError, ValueError) as error:
+        log.warning(
+            "ignoring the tuned table %s: %s. Using the defaults; `symmcomm tune` writes a new one",
+            path,
+            error,
+        )
+    return tuned + default_table(hardware)

@@ -1,1 +1,0 @@
-"""How ranks find each other, share memory and agree to take the fast path."""

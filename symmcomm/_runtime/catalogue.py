@@ -1,0 +1,77 @@
+"""Finds a call among those prepared, or plans and prepares it. It also keeps the statistics."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _C
+from .._engines.interface import Engine
+from .._plan.algorithms import CHOICES
+from .._plan.collectives import COLLECTIVES, Call, Collective
+from .._plan.dtypes import OPS
+from .._plan.planner import CallPlan, Policy, plan_call
+from .._plan.signature import is_digested, signature, spell_size
+from .requests import Prepared
+
+BY_SIZE = 16  # added to a collective's code: only the buffers' sizes must fit, as in torch.distributed
+
+
+def _form(collective: Collective, by_size: bool) -> tuple[bool, bool, bytes, bytes]:
+    buffers = collective.buffers
+    return collective.batched, by_size, bytes(b.shape for b in buffers), bytes(b.written for b in buffers)
+
+
+# What the C table needs to know to read a public call's arguments.
+VOCABULARY: tuple[Any, Any, Any, Any] = (
+    {
+        each.code + BY_SIZE * by_size: _form(each, by_size)
+        for each in COLLECTIVES.values()
+        for by_size in (False, True)
+    },
+    OPS | {getattr(dist.ReduceOp, name.upper()): code for name, code in OPS.items()},
+    (dist.ReduceOp.RedOpType, dist.ReduceOp),
+    CHOICES,
+)
+
+
+def _key(call: Call, algorithm: str) -> "_C._Key":
+    dtype = call.dtype if call.collective.buffers else None
+    return call.collective.code, OPS[call.op], CHOICES.get(algorithm, -1), dtype, call.elements, call.details
+
+
+class Catalogue:
+    def __init__(self, table: _C.CallTable, policy: Policy, engine: Engine) -> None:
+        self._table, self._policy, self._engine = table, policy, engine
+        self._tallies: dict[tuple[str, str], _C.Tally] = defaultdict(
+            _C.Tally
+        )  # by algorithm, and why it falls back
+
+    def find(self, call: Call, algorithm: str = "auto") -> Prepared:
+        """Raises `ValueError` if the call cannot run as asked."""
+        found: Prepared | None = self._table.find(_key(call, algorithm))
+        return found or self.prepare(call, plan_call(self._policy, call, algorithm), algorithm)
+
+    def prepare(self, call: Call, plan: CallPlan, algorithm: str) -> Prepared:
+        """From now on, this is how that call runs when it names that algorithm."""
+        word = signature(call, plan.algorithm)
+        program = self._engine.prepare(call, plan, word)
+        tally = self._tallies[plan.algorithm.name, plan.reason if plan.falls_back else ""]
+        prepared = Prepared(program.launches, tally, call.message_bytes(self._policy.world))
+        prepared.call, prepared.plan, prepared.signature, prepared.program = call, plan, word, program
+        self._table.add(_key(call, algorithm), prepared)
+        return prepared
+
+    def spell_size(self, word: int) -> str | None:
+        entries: list[Prepared] = self._table.entries() if is_digested(word) else []
+        return next((spell_size(each.call) for each in entries if each.signature == word), None)
+
+    def stats(self) -> dict[str, dict[str, int]]:
+        stats: dict[str, Counter[str]] = {"calls": Counter(), "bytes": Counter(), "fallbacks": Counter()}
+        for (algorithm, reason), tally in list(self._tallies.items()):
+            if tally.calls:
+                stats["calls"][algorithm] += tally.calls
+                stats["bytes"][algorithm] += tally.bytes
+                if reason:
+                    stats["fallbacks"][reason] += tally.calls
+        return {key: dict(counts) for key, counts in stats.items()}

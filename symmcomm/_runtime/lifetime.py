@@ -1,0 +1,101 @@
+"""The end of a communicator: by `close()`, at exit, or in a forked child."""
+
+import atexit
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from .._base.environment import log
+from .._base.waiting import wait_until
+from .._engines.interface import DeviceError, all_reached
+from .executor import Executor
+
+_GRACE_S = 5.0  # calls get this long to finish while an exception unwinds the program
+_STOP_S = 2.0  # and this long to notice an abort
+
+# Like a process group, a communicator stays open until it is closed: a graph or a peer may still need it.
+_open: set["Lifetime"] = set()
+
+
+def _is_orderly() -> bool:
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return error is None or (isinstance(error, SystemExit) and not error.code)
+
+
+class Lifetime:
+    def __init__(self, executor: Executor, timeout: Callable[[], float]) -> None:
+        self._executor, self._timeout = executor, timeout
+        _open.add(self)
+        # A multiprocessing child skips atexit.
+        self._finalizer = multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+
+    def _drain(self, seconds: float, give_up: Callable[[], object] = bool) -> bool:
+        """Whether this rank's calls, in any thread and on the device, finished in that time."""
+        executor, engine = self._executor, self._executor.engine
+
+        def wait_for(ready: Callable[[], bool]) -> bool:
+            return wait_until(lambda: ready() or give_up(), seconds) and ready()
+
+        try:
+            return (
+                wait_for(lambda: not executor.table.holder and not executor.runner.tasks)
+                and wait_for(all_reached(engine.unfinished()))
+                and (wait_until(engine.poison, min(seconds, _STOP_S)) or wait_for(engine.poison))
+            )
+        except DeviceError as error:
+            executor.watchdog.report_device_error(error.code)
+            return True
+
+    def close(self) -> None:
+        try:
+            _open.remove(self)
+        except KeyError:
+            return
+        executor, watchdog = self._executor, self._executor.watchdog
+        self._finalizer.cancel()
+        executor.table.closed = True
+        if (
+            executor.table.holder == threading.get_ident()
+        ):  # a signal handler, inside a call that cannot go on
+            patience = 0.0
+        else:
+            patience = self._timeout() + _STOP_S if _is_orderly() else _GRACE_S
+        healthy, idle = not watchdog.failure(), False
+        try:
+            idle = self._drain(patience, watchdog.failure)
+        finally:  # Ctrl-C only cuts the wait short
+            if not idle:
+                verdict = watchdog.abort()
+                self._drain(_STOP_S)
+                if healthy:
+                    log.warning("rank %d closed with calls unfinished: %s", executor.rank, verdict.message)
+            executor.runner.stop(_STOP_S)
+            executor.notifier.stop(_STOP_S)
+            watchdog.leave()
+            executor.engine.close()
+            self._release()
+
+    def _release(self) -> None:
+        self._executor.table.release()
+        self._executor.watchdog.close()
+
+    def forget(self) -> None:
+        self._executor.engine.forget()
+        self._release()
+
+
+@atexit.register
+def _close_all() -> None:
+    for lifetime in list(_open):
+        lifetime.close()
+
+
+def _forget_all() -> None:
+    """A child that kept the sockets would hide its parent's death."""
+    while _open:
+        _open.pop().forget()
+
+
+os.register_at_fork(after_in_child=_forget_all)

@@ -1,0 +1,98 @@
+"""Threads that work through a queue: one for asynchronous CPU calls, and one for their futures."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from .._base.environment import log
+
+
+class Task:
+    def __init__(self, action: Callable[[], object]) -> None:
+        self.action: Callable[[], object] | None = action
+        self.error: Exception | None = None
+        self.done = threading.Event()
+
+    def finish(self, seconds: float) -> bool:
+        """Whether it ended in that time. Raises its error."""
+        finished = self.done.wait(None if seconds == math.inf else seconds)
+        if self.error:
+            raise self.error
+        return finished
+
+
+class Worker:
+    """Runs tasks in order on one thread, started on first use. Unlike an executor, it never holds up exit."""
+
+    def __init__(self, name: str) -> None:
+        self.tasks: deque[Task] = deque()  # the first may be running
+        self._name = name
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._lock = threading.RLock()  # a signal handler may close the communicator
+        self._stopped = False
+
+    def _run(self, mine: list[threading.Thread]) -> None:
+        # A thread whose start was interrupted is not the worker, and must leave.
+        with self._lock:
+            if self._thread not in mine:
+                return
+        while self.tasks or not self._stopped:
+            if self.tasks:
+                self._complete(self.tasks[0])
+            else:
+                self._wake.get()
+
+    def _complete(self, task: Task) -> None:
+        try:
+            assert task.action
+            task.action()
+        except Exception as error:
+            log.debug("a task on thread %s failed", self._name, exc_info=True)
+            task.error = error
+        task.action = None  # and with it the tensors
+        self.tasks.popleft()
+        task.done.set()
+
+    def start(self) -> None:
+        """Once this has returned, `add` cannot fail."""
+        with self._lock:
+            if not self._thread:
+                mine: list[threading.Thread] = []
+                mine.append(threading.Thread(target=self._run, args=[mine], name=self._name, daemon=True))
+                mine[0].start()
+                self._thread = mine[0]
+
+    def add(self, task: Task) -> None:
+        try:
+            self.tasks.append(task)
+        finally:  # even if Ctrl-C comes in between
+            self._wake.put(None)
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def submit(self, action: Callable[[], object]) -> None:
+        """A task's own task runs at once: a callback may start a call and wait for that call's future."""
+        with self._lock:
+            if not self._stopped and not self.is_current():
+                self.start()
+                return self.add(Task(action))
+        action()
+
+    def wait(self) -> None:
+        """For the tasks so far, each of which must bound its own waits."""
+        try:
+            last = self.tasks[-1]
+        except IndexError:
+            return
+        last.done.wait()
+
+    def stop(self, seconds: float) -> None:
+        with self._lock:
+            self._stopped = True
+            self._wake.put(None)
+        if self._thread and not self.is_current():
+            self._thread.join(seconds)

@@ -1,0 +1,106 @@
+"""Runs the real kernels on the real mappings against known answers."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+
+from .._base.causes import Cause, Obstacle
+from .._base.waiting import wait_until
+from .._base.words import name_ranks
+from .._engines.interface import KernelEngine, all_reached
+from .._health.control import Control
+from .._health.diagnosis import stalled
+from .._plan.algorithms import ALGORITHMS, FALLBACK, ONE_SHOT
+from .._plan.collectives import ALL_REDUCE, BARRIER, COLLECTIVES, Call
+from .._plan.dtypes import COMMON_FLOATS, KERNEL_DTYPES, KERNEL_OPS, dtype_name
+from .._plan.planner import CallPlan, Policy, rows
+from .._plan.signature import signature
+from .._runtime import trials
+from .votes import Declined
+
+DEADLINE_S = 5.0
+
+Case = tuple[Call, CallPlan]
+
+
+def _gpu_cases(policy: Policy) -> list[Case]:
+    """What `auto` can choose for the common floats, after one-shot, which shows whose reads are bad even if `auto`
+    only pushes. The other kernels are compiled, and tested, on first use."""
+    plans = [(torch.float32, CallPlan(ONE_SHOT, policy.language(ONE_SHOT.languages[0])))]
+    plans += [
+        (dtype, CallPlan(ALGORITHMS[row.algorithm], row.kernels))
+        for dtype in COMMON_FLOATS
+        for row in rows(policy, dtype)
+    ]
+    return [
+        *(
+            (trials.small_call(Call(ALL_REDUCE, dtype, 1), policy.world, turn), plan)
+            for dtype, plan in dict.fromkeys(plans)
+            for turn in range(trials.ROUNDS)
+            if not plan.falls_back
+        ),
+        (Call(BARRIER), CallPlan(BARRIER.algorithms[0], policy.language(FALLBACK.languages[0]))),
+    ]
+
+
+def _cpu_cases(policy: Policy) -> list[Case]:
+    """Every kernel. They share their arithmetic, so one of them stands for all in each dtype and op."""
+    kernels = [
+        (
+            trials.small_call(Call(collective, torch.float32, len(collective.buffers)), policy.world, turn),
+            CallPlan(algorithm, "cpu"),
+        )
+        for collective in COLLECTIVES.values()
+        for algorithm in collective.algorithms
+        for turn in range(trials.ROUNDS)
+        if "cpu" in algorithm.languages and not collective.normalises
+    ]
+    return kernels + [
+        (trials.small_call(Call(ALL_REDUCE, dtype, 1), policy.world, 0, op), CallPlan(ONE_SHOT, "cpu"))
+        for dtype in KERNEL_DTYPES
+        for op in KERNEL_OPS
+        if dtype.is_floating_point or op != "avg"
+    ]
+
+
+def cases(policy: Policy) -> list[Case]:
+    return _cpu_cases(policy) if policy.kernels == "cpu" else _gpu_cases(policy)
+
+
+def self_test(
+    engine: KernelEngine, control: Control, wanted: Sequence[Case], tested: set[Hashable]
+) -> str | None:
+    """Raises if a kernel is wrong or cannot run here. Returns the one that gave up waiting, if any."""
+    try:
+        for seed, (call, plan) in enumerate(wanted):
+            trial = trials.trial(call, plan, control.rank, control.world, seed)
+            name = f"{plan.algorithm.stem} ({plan.kernels}, {dtype_name(call.dtype)})"
+            memory = trial.before.to(engine.device, copy=True)
+            program = engine.prepare(call, plan, signature(call, plan.algorithm))
+            assert program.launches
+            status = program.launches.run(trial.buffers(memory))
+            if not wait_until(all_reached(engine.unfinished()), 2 * DEADLINE_S, spin_s=0.001):
+                raise Obstacle(f"the device did not finish {name}", Cause.STUCK)
+            if control.faults():
+                return name  # peers run out their own deadlines, so `judge` sees who each one never heard
+            if status:
+                raise Obstacle(f"launching {name} gave {engine.name_error(status)}", Cause.DRIVER_ERROR)
+            if not torch.equal(found := memory.cpu(), trial.after):
+                if torch.equal(found, trial.before):
+                    raise Obstacle(f"{name} was launched, and did not write its output", Cause.NOT_RUN)
+                raise Obstacle(f"{name} gave wrong sums", Cause.WRONG_RESULTS)
+            tested |= program.kernels
+    except BaseException:
+        control.raise_abort()  # so that no peer waits out the deadline
+        raise
+    return None
+
+
+def judge(control: Control, gave_up: Sequence[str | None]) -> None:
+    """Takes what `self_test` returned on every rank. By then the records are final, so all judge alike."""
+    if any(gave_up):
+        records = control.records()
+        _, name = min((record.call, name) for record, name in zip(records, gave_up, strict=True) if name)
+        silent = stalled(records) or set(range(control.world))
+        reason = f"the self-test failed: {name} heard nothing from {name_ranks(silent)}"
+        raise Declined(reason, Cause.LOST_WRITES, silent)

@@ -1,0 +1,189 @@
+"""The steps of set-up, in order."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, astuple, dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from .._base import shared_memory
+from .._base.causes import Cause, Obstacle
+from .._base.environment import is_set, log
+from .._base.version import __version__
+from .._base.words import name_ranks
+from .._engines.absent import AbsentEngine
+from .._engines.cpu import CpuEngine
+from .._engines.interface import Engine, KernelEngine
+from .._health.control import Control, control_bytes
+from .._health.diagnosis import Context
+from .._health.watchdog import Watchdog
+from .._plan.defaults import Hardware, Row
+from .._plan.planner import Policy
+from .._plan.tuned import load_table
+from .._runtime.executor import Executor
+from .._runtime.fallback import Fallback
+from ..errors import CollectiveError, RankState
+from ..kernels import layout
+from . import self_test
+from .options import Options
+from .sockets import Mesh
+from .votes import Declined, StoreVotes, Vote, attempt, tally
+
+_CONNECT_S = 30.0  # whatever the timeout: a rank that dies before it has connected leaves no other sign
+_STEP_S = 120.0  # at least: a short timeout meant for calls must not cut off a rank that is compiling
+_EARLIER_WORK_S = (
+    60.0  # at least, for what the caller had queued, which must not use up the self-test's deadline
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """With no `hardware`, the ranks agreed to fall back, and `cause` says why."""
+
+    executor: Executor
+    hardware: Hardware | None = None
+    cause: Cause | None = None
+
+
+def _new_engine(options: Options) -> KernelEngine:
+    if is_set("SYMMCOMM_DISABLE"):
+        raise Obstacle("SYMMCOMM_DISABLE is set", Cause.DISABLED)
+    arguments = options.device, options.rank, options.world, options.workspace_bytes
+    if options.device.type == "cpu":
+        return CpuEngine(*arguments)
+    from .._engines.cuda.engine import CudaEngine  # CPU users need no CUDA library
+
+    return CudaEngine(*arguments)
+
+
+def _executor(
+    options: Options, policy: Policy, engine: Engine, watchdog: Watchdog, tested: set[Hashable]
+) -> Executor:
+    watchdog.control.set_timeout(options.timeout)
+    fallback = None if options.fallback is None else Fallback(options.fallback, options.device)
+    return Executor(options.device, policy, engine, watchdog, fallback, tested)
+
+
+def _compare(settings: list[dict[str, Any]]) -> None:
+    for name in settings[0]:
+        values = [setting.get(name) for setting in settings]
+        usual = Counter(values).most_common(1)[0][0]
+        if odd := [rank for rank, value in enumerate(values) if value != usual]:
+            reason = f"ranks differ in {name}: rank {odd[0]} has {values[odd[0]]!r}"
+            raise Declined(f"{reason}, and rank {values.index(usual)} has {usual!r}", Cause.OTHER, odd)
+
+
+class _Setup:
+    def __init__(self, store: dist.Store, options: Options, undo: contextlib.ExitStack) -> None:
+        self.options, self.undo = options, undo
+        self.votes = StoreVotes(store, options.rank, options.world)
+        self.mesh = undo.enter_context(contextlib.closing(Mesh(options.rank, options.world)))
+        self.settings: list[dict[str, Any]] = []
+
+    def store_vote(self, step: str, action: Callable[[], Any]) -> list[Any]:
+        return tally(step, self.votes.exchange(step, attempt(action), _CONNECT_S, self.mesh.attend))
+
+    def vote(self, step: str, action: Callable[[], Any], shares: bool = False) -> list[Any]:
+        """With `shares`, `action` returns a descriptor or None, and `mesh.descriptors` gets them all."""
+        own = attempt(action)
+        descriptor = own.get("value") if shares else None
+        return tally(step, self.mesh.exchange(step, own, max(self.options.timeout, _STEP_S), descriptor))
+
+    def arrive(self) -> list[Vote]:
+        def start() -> Vote:
+            self.engine = self.undo.enter_context(contextlib.closing(_new_engine(self.options)))
+            return {"device": self.engine.describe(), "invitation": self.mesh.listen()}
+
+        own = {"settings": {"version": __version__} | self.options.shared()}
+        votes = self.votes.exchange("arrival", attempt(start) | own, self.options.timeout, self.mesh.attend)
+        self.settings = [vote["settings"] for vote in votes]
+        _compare(self.settings)
+        return votes
+
+    def run(self) -> Outcome:
+        options, mesh = self.options, self.mesh
+        arrivals = tally("start-up", self.arrive())
+        engine = self.engine
+        self.store_vote("connecting", lambda: mesh.connect([arrival["invitation"] for arrival in arrivals]))
+        self.store_vote("accepting", mesh.finish_admitting)
+
+        devices = [arrival["device"] for arrival in arrivals]
+        links = self.vote("reading the topology", lambda: engine.link(devices))
+        hardware = engine.hardware(devices, links)
+        first = options.rank == 0  # its table and its control block serve all
+        tables = self.vote(
+            "reading the table", lambda: first and [astuple(row) for row in load_table(hardware)]
+        )
+
+        size = control_bytes(options.world)
+        self.vote(
+            "creating the control block",
+            lambda: shared_memory.create("control", size) if first else None,
+            True,
+        )
+        self.vote("mapping the control block", self.map_control)
+        self.vote("allocating the workspace", engine.allocate, shares=True)
+        self.vote("mapping the peers' memory", lambda: engine.attach(mesh.descriptors, self.control.memory))
+
+        policy = Policy(
+            world=options.world,
+            table=tuple(Row(*row) for row in tables[0]),
+            kernels=options.kernels,
+            has_fallback=options.fallback is not None,
+            max_bytes=options.max_bytes,
+            region_bytes=engine.region_bytes,
+        )
+        cases, control = self_test.cases(policy), self.control
+        self.vote("loading the kernels", lambda: engine.load(cases, max(options.timeout, _EARLIER_WORK_S)))
+        control.set_timeout(self_test.DEADLINE_S)
+        tested: set[Hashable] = set()
+        self_test.judge(
+            control, self.vote("the self-test", lambda: self_test.self_test(engine, control, cases, tested))
+        )
+        control.set_own(layout.RECORD_TESTS, control.own(layout.RECORD_CALL))
+
+        watchdog = Watchdog(control, mesh.peers, Context(engine.blocks_host, engine.name_error))
+        self.undo.callback(watchdog.stop)
+        self.vote("starting the watchdog", watchdog.hire)
+        executor = _executor(options, policy, engine, watchdog, tested)
+        watchdog.start()
+        log.info(
+            "rank %d of %d is ready on %s: %s", options.rank, options.world, options.device, asdict(hardware)
+        )
+        return Outcome(executor, hardware)
+
+    def map_control(self) -> None:
+        control = Control(self.mesh.descriptors[0], self.options.rank, self.options.world)
+        self.control = self.undo.enter_context(contextlib.closing(control))
+
+
+def bootstrap(store: dist.Store, options: Options) -> Outcome:
+    """All ranks get the kernels, or all fall back, or all raise."""
+    absent = AbsentEngine(options.device)
+    if absent.capturing():
+        raise RuntimeError(
+            "a communicator cannot be built during CUDA graph capture, and a group's first collective builds one:"
+            " build it, or make the same call once, on every rank before capturing"
+        )
+    with contextlib.ExitStack() as undo:
+        setup = _Setup(store, options, undo)
+        try:
+            outcome = setup.run()
+            undo.pop_all()
+            return outcome
+        except Declined as error:
+            declined = error.with_traceback(None)
+    if without := [rank for rank, settings in enumerate(setup.settings) if not settings["fallback"]]:
+        states = [RankState("in_progress", 0, "")] * options.world
+        message = f"{declined}. There is no fallback on {name_ranks(without)}"
+        raise CollectiveError(message, declined.culprits, states) from declined
+    beyond_one_machine = declined.cause in (Cause.UNREACHABLE, Cause.TOO_MANY_RANKS)
+    expected = options.quiet or is_set("SYMMCOMM_DISABLE") or (options.may_span_hosts and beyond_one_machine)
+    say = log.warning if options.rank == 0 and not expected else log.info
+    say("all %d ranks use the fallback: %s", options.world, declined)
+    # Nothing from here on needs a descriptor or a thread, the lack of which may be the very cause.
+    watchdog = Watchdog(Control(-1, options.rank, options.world), {}, Context())
+    policy = Policy(options.world, (), options.kernels, declined=str(declined))
+    return Outcome(_executor(options, policy, absent, watchdog, set()), cause=declined.cause)
