@@ -63,10 +63,10 @@ struct Call {
 
     // Sends the signature to the peers and the host. Once per call; the entry barrier does it itself.
     // It falls to the first block, since a later one may be poisoned by a sibling that failed.
-    DEVICE void announce() const {
+    DEVICE void announce(bool to_peers = true) const {
         if (!first || !ok()) return;
         if (threadIdx.x == rank) store_pair_relaxed_sys(record() + SC_RECORD_CALL, number, signature());
-        if (pairs_with_peer()) store_relaxed_sys(signature_slot(threadIdx.x, rank), signature());
+        if (to_peers && pairs_with_peer()) store_relaxed_sys(signature_slot(threadIdx.x, rank), signature());
     }
 
     // The `step`-th peer after this rank. Ranks that write in this order use different links at any moment.

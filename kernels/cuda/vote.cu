@@ -1,8 +1,14 @@
-// Ends a kernel's self-test, in stream order, so that the host need not wait for it.
+// Ends a kernel's self-test, in stream order, so that the host need not wait for it. One block runs it.
 //   1. Compare what the kernel wrote (the source) with the known answer (the target).
 //   2. Exchange signatures. A rank that found a difference sends none and fails, which poisons its next call.
-//   3. Add the test's launches (the stride) to those that the user's count of calls leaves out.
+// It adds the test's launches (the stride) to those that the user's count of calls leaves out. It adds itself
+// last, so that a failure here bears the number of the call that the test is for.
 #include "sync.cuh"
+
+DEVICE void leave_uncounted(const Call &call, u64 launches) {
+    u64 tests = call.record() + SC_RECORD_TESTS;
+    if (call.ok() && threadIdx.x == 0) store_relaxed_sys(tests, load_relaxed_sys(tests) + launches);
+}
 
 KERNEL(vote) {
     Call call(args);
@@ -12,12 +18,11 @@ KERNEL(vote) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) difference |= found.word[i] ^ known.word[i];
     }
-    if (__syncthreads_or(difference)) call.fault = SC_FAULT_WRONG;
-    call.announce();
+    const bool wrong = __syncthreads_or(difference);
+    call.announce(/*to_peers=*/!wrong);
+    leave_uncounted(call, ARG(STRIDE) - 1);
+    if (wrong) call.fault = SC_FAULT_WRONG;
     call.agree();
-    if (call.ok() && threadIdx.x == 0) {
-        u64 tests = call.record() + SC_RECORD_TESTS;
-        store_relaxed_sys(tests, load_relaxed_sys(tests) + ARG(STRIDE));
-    }
+    leave_uncounted(call, 1);
     call.leave();
 }

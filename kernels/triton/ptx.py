@@ -14,9 +14,8 @@ import triton.language as tl
 from .. import layout
 
 Vector: TypeAlias = tl.tuple
-Limits: TypeAlias = (
-    tl.tuple
-)  # what ends a wait: the control block, this rank's record, and the call's timeout
+# What ends a wait: the control block, this rank's record, and the call's timeout.
+Limits: TypeAlias = tl.tuple
 
 
 @triton.constexpr_function

@@ -100,7 +100,7 @@ def _inbox(args: Arguments, sequence: tl.tensor, owner: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def enter(args: Arguments, THREADS: tl.constexpr, ARCH: tl.constexpr) -> tl.tuple:
-    """Takes a sequence word, which holds the call's number. Returns it and the lanes' status."""
+    """Takes the call's number. Returns the sequence word as it was, and the lanes' status."""
     if ARCH >= 90:
         ptx.wait_for_previous_kernel()
     blocks = tl.num_programs(0)
