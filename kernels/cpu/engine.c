@@ -75,10 +75,12 @@ static void enter(sc_engine *engine, const sc_call *call) {
 }
 
 int sc_wait(sc_engine *engine, sc_host *host) {
+    if (engine->poisoned) return SC_FAULT_POISONED;
     engine->host = host;
     int fault = sc_await_step(engine);
     if (fault == SC_FAULT_TIMEOUT)
         atomic_store_explicit(word_at(engine->record, SC_RECORD_EXPIRED), host->timeout_ns, memory_order_relaxed);
+    engine->poisoned = fault > 0;
     if (fault > 0) atomic_store_explicit(word_at(engine->record, SC_RECORD_FAULTS) + fault, 1, memory_order_release);
     return fault;
 }
@@ -97,13 +99,18 @@ static int take_turns(sc_engine *engine, const sc_call *call, const sc_message *
     return 0;
 }
 
+static int fail(int fault, const sc_message *messages, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (messages[i].target_bytes) memset(messages[i].target, 0xFF, messages[i].target_bytes);
+    return fault;
+}
+
 int sc_run(sc_engine *engine, const sc_call *call, const sc_message *messages, size_t count, sc_host *host) {
+    if (engine->poisoned) return fail(SC_FAULT_POISONED, messages, count);
     if (!engine->suspended) enter(engine, call);
     for (; engine->message < count; engine->message++, engine->turn = 0) {
         int fault = take_turns(engine, call, &messages[engine->message], host);
-        for (size_t i = 0; fault > 0 && i < count; i++)
-            if (messages[i].target_bytes) memset(messages[i].target, 0xFF, messages[i].target_bytes);
-        if (fault) return fault;
+        if (fault) return fault == SC_SUSPENDED ? fault : fail(fault, messages, count);
     }
     atomic_store_explicit(word_at(engine->record, SC_RECORD_DONE), call_number(engine), memory_order_release);
     return 0;

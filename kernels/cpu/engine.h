@@ -24,7 +24,7 @@ typedef struct {
     const char *source;
     char *target;
     size_t bytes;        /* of one rank's piece: the input of all_gather, the output of reduce_scatter */
-    size_t target_bytes; /* which a failure fills with NaN */
+    size_t target_bytes; /* which a failure fills with 0xFF */
 } sc_message;
 
 /* How a call shares its thread with the program that made it. */
@@ -51,7 +51,8 @@ void sc_close(sc_engine *engine);
 const sc_kernel *sc_find_kernel(const char *stem);
 
 /* Runs one call of at least one message, or goes on with the same call if it is suspended.
- * Returns 0, SC_SUSPENDED, or an SC_FAULT_* code after recording it and filling the targets with NaN. */
+ * Returns 0, SC_SUSPENDED, or an SC_FAULT_* code after recording it and filling the targets with 0xFF.
+ * After a fault, here or in sc_wait, every call posts nothing and gets SC_FAULT_POISONED. */
 int sc_run(sc_engine *engine, const sc_call *call, const sc_message *messages, size_t count, sc_host *host);
 
 /* Waits for the peers that a suspended call needs, and touches no message. Returns 0 or a recorded fault. */

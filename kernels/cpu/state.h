@@ -40,6 +40,7 @@ struct sc_engine {
     uint64_t step;     /* the last step this rank posted */
     uint64_t signature;
     uint64_t wary_until_ns; /* waits do not yield before then */
+    bool poisoned;          /* a call has failed, so this rank and its peers may be at different steps */
     bool suspended; /* in that step, which is turn `turn` of message `message` */
     size_t message, turn;
     sc_host *host;
