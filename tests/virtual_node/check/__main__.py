@@ -90,7 +90,7 @@ def check_edits(pool: Executor, options: argparse.Namespace) -> Iterator[str]:
 
 
 def check_counts(pool: Executor, options: argparse.Namespace) -> Iterator[str]:
-    moving_data = [kernel for kernel in callable_kernels() if kernel.stem != "handshake"]
+    moving_data = [kernel for kernel in callable_kernels() if kernel.stem not in ("handshake", "vote")]
     cases = list(product(ARCHS, options.kib)) if options.kib else _COUNTED
     futures = [
         pool.submit(counts.count, kernel, world, kib * counts.KIB)

@@ -36,6 +36,8 @@ class Count:
     @property
     def designed_link_bytes(self) -> float:
         stem = self.kernel.stem
+        if stem == "broadcast":  # a link's bytes count for the rank that moves them, and the root moves none
+            return self.size
         copies = 0 if stem == "rmsnorm" else 2 / self.world if stem.endswith("two_shot") else 1
         return copies * (self.world - 1) * self.size
 
@@ -46,7 +48,7 @@ def count(kernel: Kernel, world: int, size: int) -> Count:
     elements = size // dtype.itemsize
     hidden = min(elements, _HIDDEN)
     sizes = (elements // hidden, hidden) if kernel.stem.endswith("rmsnorm") else (elements,)
-    request = Request(kernel, world, dtype, sizes, in_place=kernel.batch or kernel.stem == "rmsnorm")
+    request = Request(kernel, world, dtype, sizes, in_place=requests.always_in_place(kernel))
     slot_bytes = size + -size % layout.SHARD_ALIGNMENT
     setup = Setup(world, ARCHS[world], slot_bytes, layout.MAX_BLOCKS, timeout_ns=0, misaligns=False)
     with Machine(world, 0, Rules(stale_percent=0)) as machine:

@@ -41,6 +41,14 @@ def _stands_for_all(kernel: Kernel) -> bool:
     return kernel.stem == "push_one_shot"
 
 
+def _votes(kernel: Kernel) -> bool:
+    return kernel.stem == "vote"
+
+
+def _broadcasts(kernel: Kernel) -> bool:
+    return kernel.stem == "broadcast"
+
+
 def _in_ptx(old: str, new: str) -> tuple[Replacements, Replacements]:
     return (("ptx.cuh", old, new),), (("ptx.py", old, new),)
 
@@ -147,16 +155,54 @@ EDITS = {
     ),
     "abort-ignored": Edit(
         _stands_for_all,
-        (("sync.cuh", "if (abortable && ", "if (false && "),),
-        (("ptx.py", "check_abort if control else", "check_abort if False else"),),
+        (("sync.cuh", "load_relaxed_sys(ARG(CONTROL) + SC_CONTROL_ABORT)", "false"),),
+        (
+            (
+                "ptx.py",
+                "ld.relaxed.sys.global.u64 word, [{control}+{layout.CONTROL_ABORT}];",
+                "mov.u64 word, 0;",
+            ),
+        ),
         scenario="aborted",
     ),
     "timeout-ignored": Edit(
         _stands_for_all,
-        (("sync.cuh", "if (now - start > timeout_ns)", "if (false)"),),
+        (("sync.cuh", "now - start > timeout + SC_CLOCK_STEP_NS", "false"),),
         (("ptx.py", "sub.u64 waited, now, start;", "mov.u64 waited, 0;"),),
         scenario="absent",
     ),
+    "own-timeout-ignored": Edit(
+        _stands_for_all,
+        (("sync.cuh", "ARG(TIMEOUT_NS) ? ", "false ? "),),
+        (("ptx.py", "mov.u64 word, {timeout_ns};", "mov.u64 word, 0;"),),
+        scenario="absent",
+    ),
+    "record-timeout-ignored": Edit(
+        _stands_for_all,
+        (("sync.cuh", "load_relaxed_sys(record() + SC_RECORD_TIMEOUT)", "0"),),
+        (("ptx.py", "@again ld.relaxed.sys.global.u64 word, [{record}+{layout.RECORD_TIMEOUT}];", ""),),
+        scenario="slow",
+    ),
+    "timeout-by-gpu-clock": Edit(
+        _stands_for_all,
+        (("sync.cuh", "load_relaxed_sys(record() + SC_RECORD_CLOCK)", "clock_ns()"),),
+        (("ptx.py", "ld.relaxed.sys.global.u64 now, [{record}+{layout.RECORD_CLOCK}];", ""),),
+        scenario="suspended",
+    ),
+    "expiry-not-recorded": Edit(
+        _stands_for_all,
+        (("sync.cuh", "if (fault == SC_FAULT_TIMEOUT)", "if (false)"),),
+        (("sync.py", "fault == layout.FAULT_TIMEOUT", "fault == layout.FAULT_WRONG"),),
+        scenario="absent",
+    ),
+    "root-ignored": Edit(
+        _broadcasts,
+        (("", "call.buffer(root)", "call.buffer(0)"),),
+        (("", "sync.buffer(args, args.root)", "sync.buffer(args, 0)"),),
+    ),
+    "difference-ignored": Edit(_votes, (("", "_or(difference)", "_or(0)"),), (), scenario="outvoted"),
+    "wrong-rank-agrees": Edit(_votes, (("", "!wrong);", "true);"),), (), scenario="outvoted"),
+    "tests-counted": Edit(_votes, (("", "leave_uncounted(call, 1);", ""),), ()),
     "mismatch-ignored": Edit(
         _stands_for_all,
         (("sync.cuh", "if (ok() && difference)", "if (false)"),),

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from symmcomm._dispatch.calls import ALGORITHMS
-
 from symmcomm._engines.cuda import cache as product_cache
-from symmcomm._engines.cuda.compiler import SOURCES, Variant, compile_cuda, compile_triton
+from symmcomm._engines.cuda.compiler import SOURCES, Binary, Variant, compile_cuda, compile_triton
+from symmcomm._plan.collectives import ALL_REDUCE_COALESCED
 
 from .. import cache
 from .machine import Program
@@ -43,7 +42,8 @@ class Replacement(NamedTuple):
 @functools.cache
 def shipped() -> tuple[Kernel, ...]:
     cuda = [Kernel(path.stem, "cuda") for path in SOURCES.glob("cuda/*.cu")]
-    batches = [kernel._replace(batch=True) for kernel in cuda if kernel.stem in ALGORITHMS]
+    batched = {algorithm.stem for algorithm in ALL_REDUCE_COALESCED.algorithms}
+    batches = [kernel._replace(batch=True) for kernel in cuda if kernel.stem in batched]
     modules = SOURCES.glob("triton/*.py")
     triton = [Kernel(path.stem, "triton") for path in modules if "def symmcomm_" in path.read_text()]
     return tuple(sorted(cuda + batches + triton))
@@ -51,6 +51,17 @@ def shipped() -> tuple[Kernel, ...]:
 
 def kernel_of(variant: Variant) -> Kernel:
     return Kernel(variant.stem, variant.language, variant.batch)
+
+
+def compile_edited(variant: Variant, arch: int, replacements: Sequence[Replacement]) -> Binary:
+    copy = _edited_copy(kernel_of(variant), replacements)
+    if variant.language == "cuda":
+        return compile_cuda(copy / kernel_of(variant).file, variant, arch)
+    sys.path.insert(0, str(copy.parent))
+    importlib.invalidate_caches()
+    module = importlib.import_module(f"{copy.name}.triton.{variant.stem}")
+    sys.path.remove(str(copy.parent))
+    return compile_triton(getattr(module, variant.function), variant, arch)
 
 
 @functools.cache
@@ -61,14 +72,7 @@ def program(variant: Variant, arch: int, replacements: tuple[Replacement, ...] =
     copy = _edited_copy(kernel_of(variant), replacements)
 
     def build(output: Path) -> None:
-        if variant.language == "cuda":
-            binary = compile_cuda(copy / kernel_of(variant).file, variant, arch)
-        else:
-            sys.path.insert(0, str(copy.parent))
-            importlib.invalidate_caches()
-            module = importlib.import_module(f"{copy.name}.triton.{variant.stem}")
-            sys.path.remove(str(copy.parent))
-            binary = compile_triton(getattr(module, variant.function), variant, arch)
+        binary = compile_edited(variant, arch, replacements)
         output.write_text(json.dumps([binary.ptx, binary.shared_bytes]))
 
     # The shipped kernel's name in the product's cache stands for the compiler and its options.

@@ -11,6 +11,7 @@ from symmcomm._engines.cuda import launches
 from symmcomm._engines.cuda.compiler import Variant
 from symmcomm._engines.cuda.launches import Geometry, Launch
 from symmcomm._health.control import control_bytes
+from symmcomm._plan.dtypes import nan_byte
 from symmcomm.kernels import layout
 from tests.reference import assert_same_bits
 
@@ -18,7 +19,8 @@ from . import requests
 from .machine import HOST, Finding, Machine, Program
 from .requests import Request
 
-_SOURCE, _TARGET, _RESULT = map(layout.ARGUMENTS.index, ("source", "target", "result"))
+NO_TIMEOUT_NS = 1 << 60
+_TIMEOUT = layout.ARGUMENTS.index("timeout_ns")
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,17 @@ class Setup:
     slot_bytes: int  # of a region, for each rank
     max_blocks: int
     timeout_ns: int
+    own_timeout: bool = False  # each call brings it, and the record's is as far from it as can be
     calls_before: int = 0
     misaligns: bool = True
+
+    @property
+    def own_timeout_ns(self) -> int:
+        return self.timeout_ns * self.own_timeout
+
+    @property
+    def recorded_timeout_ns(self) -> int:
+        return NO_TIMEOUT_NS + 1 - self.timeout_ns if self.own_timeout else self.timeout_ns
 
 
 @dataclass(frozen=True)
@@ -50,8 +61,10 @@ class Outcome:
         found, expected = b"".join(self.result), data.results[self.rank]
         if found == _bytes(expected):
             return True
-        if found == b"\xff" * len(found):
+        if found == bytes([nan_byte(dtype)]) * len(found):
             return False
+        if self.request.moves:  # even a NaN must keep its bits
+            dtype, expected = torch.uint8, expected.view(torch.uint8)
         actual = torch.frombuffer(bytearray(found), dtype=dtype)
         try:
             if self.request.normalises:  # the order in which squares are added is the kernel's own
@@ -90,7 +103,12 @@ class Ranks:
             machine.initialise(workspace, bytes(layout.HEADER_BYTES))
             machine.initialise(workspace + size - len(inboxes), inboxes)
         self._control = machine.allocate("the control block", HOST, control_bytes(setup.world), exported=True)
-        machine.initialise(self._control, bytes(control_bytes(setup.world)))
+        self._clock_ns = 1
+        control = array("Q", bytes(control_bytes(setup.world)))
+        for rank in self.all:
+            control[layout.record_offset(rank, layout.RECORD_CLOCK) // 8] = self._clock_ns
+            control[layout.record_offset(rank, layout.RECORD_TIMEOUT) // 8] = setup.recorded_timeout_ns
+        machine.initialise(self._control, control.tobytes())
         self._geometries = [self._geometry(rank, region) for rank in self.all]
         # In half the runs, one rank is far ahead of the others or far behind them.
         weights = [1 << 10] * setup.world
@@ -110,7 +128,6 @@ class Ranks:
             state=state,
             control=self._control,
             max_blocks=self.setup.max_blocks,
-            timeout_ns=self.setup.timeout_ns,
         )
 
     def call(self, request: Request, ranks: Sequence[int] | None = None) -> list[Outcome]:
@@ -132,41 +149,44 @@ class Ranks:
                 machine.write(stream, caller, address, _bytes(content))
             return address
 
-        own, result_bytes = data.inputs[rank], data.results[rank].nbytes
+        own, wanted = data.inputs[rank], data.results[rank].nbytes
         if request.kernel.batch:
             results = [
                 (place("a tensor", part.nbytes, part), part.nbytes) for part in own.split(request.sizes)
             ]
-            source = target = 0
-            launch = launches.batch(geometry, request.call, request.route, results)
-            assert launch, f"{request} does not fit"
-            plan = [launch]
+            buffers = [address for address, _ in results]
+        elif data.known is not None:
+            buffers = [
+                place("the test's result", own.nbytes, own),
+                place("the answer", own.nbytes, data.known),
+            ]
+            results = []
         else:
-            source = place("the input", result_bytes if request.in_place else own.nbytes, own)
-            target = source if request.in_place else place("the output", result_bytes)
-            results = [(target, result_bytes)]
+            size = own.nbytes if request.normalises else wanted
+            source = place("the input", own.nbytes, own)
+            buffers = [source, source if request.in_place else place("the output", size)]
+            results = [(buffers[1], size)]
             if data.residual is not None and data.weight is not None:
-                residual = place("the residual", data.residual.nbytes, data.residual)
-                weight = place("the weight", data.weight.nbytes, data.weight)
-                fused = request.kernel.stem != "rmsnorm"
-                plan = [
-                    launches.rmsnorm(geometry, request.call, fused, residual, weight, target, requests.EPS)
+                buffers += [
+                    place("the residual", size, data.residual),
+                    place("the weight", data.weight.nbytes, data.weight),
+                    place("the new residual", size),
                 ]
-            else:
-                plan = launches.collective(geometry, request.call, request.route)
-        for launch in plan:
-            self._launch(stream, name, launch, source, target)
+                results.append((buffers[-1], size))
+        for launch in request.launches(geometry):
+            self._launch(stream, name, launch, buffers)
         result = [machine.read(stream, caller, *piece) for piece in results]
-        kept = None if request.in_place else machine.read(stream, caller, source, own.nbytes)
-        for address, size in results if request.in_place else [(source, own.nbytes)]:
+        kept = None if request.in_place else machine.read(stream, caller, buffers[0], own.nbytes)
+        for address, size in results if request.in_place else [(buffers[0], own.nbytes)]:
             machine.write(stream, caller, address, bytes(size))
         return Outcome(name, rank, request, result, kept)
 
-    def _launch(self, stream: int, name: str, launch: Launch, source: int = 0, target: int = 0) -> None:
+    def _launch(self, stream: int, name: str, launch: Launch, buffers: Sequence[int] = ()) -> None:
+        """Completes the words as the launcher does."""
         words, variant = array("Q", launch.words), launch.variant
-        words[_SOURCE] += source
-        words[_TARGET] += target
-        words[_RESULT] += target
+        for word, buffer in launch.patches:
+            words[word] += buffers[buffer]
+        words[_TIMEOUT] = self.setup.own_timeout_ns
         self.launched.add(variant)
         grid, dependent = (launch.blocks, variant.threads), self.setup.arch >= 90
         self.machine.launch(
@@ -182,11 +202,18 @@ class Ranks:
         for address in (*self._workspaces, self._control):
             self.machine.unmap(address)
 
+    def pass_time(self, gpu_ns: int, host_ns: int) -> None:
+        self._clock_ns += host_ns
+        for rank in self.all:
+            clock = self._control + layout.record_offset(rank, layout.RECORD_CLOCK)
+            self.machine.host_store(clock, self._clock_ns)
+        self.machine.pass_time(gpu_ns)
+
     def raise_abort(self) -> None:
         self.machine.host_store(self._control + layout.CONTROL_ABORT, 1)
 
     def recorded(self, rank: int, field: int) -> int:
-        return self.machine.word(self._control + layout.CONTROL_RECORDS + rank * layout.RECORD_BYTES + field)
+        return self.machine.word(self._control + layout.record_offset(rank, field))
 
     def faults(self, rank: int) -> set[int]:
         faults = range(layout.FAULT_POISONED + 1)

@@ -6,11 +6,15 @@ import random
 from dataclasses import dataclass
 
 import torch
-from symmcomm._dispatch.calls import ALGORITHMS, Call
-from symmcomm._dispatch.choose import Policy, Route, choose
-from symmcomm._dispatch.table import ANY_SIZE, Row
 
 from symmcomm._engines.cuda import launches
+from symmcomm._engines.cuda.compiler import Variant
+from symmcomm._engines.cuda.launches import Geometry, Launch
+from symmcomm._plan.algorithms import ALGORITHMS, FALLBACK, LOCAL_RMSNORM, PUSH_RMSNORM
+from symmcomm._plan.collectives import ALL_REDUCE, ALL_REDUCE_COALESCED, ALL_REDUCE_RMSNORM, COLLECTIVES, Call
+from symmcomm._plan.defaults import ANY_SIZE, Row
+from symmcomm._plan.planner import CallPlan, Policy, plan_call
+from symmcomm._plan.signature import SELF_TEST, signature
 from symmcomm.kernels import layout
 from tests import reference
 
@@ -18,7 +22,29 @@ from .kernels import Kernel
 
 EPS = 1e-5
 _FLOAT_BY_WORLD = {2: torch.float32, 4: torch.float16, 8: torch.bfloat16}
+# The second one-byte type has another byte for NaN.
+_MOVED_BY_WORLD = {2: torch.float32, 3: torch.uint8, 4: torch.float8_e4m3fnuz, 8: torch.bfloat16}
 _POOL_ELEMENTS = 1 << 18
+
+_ALGORITHMS = {each.stem: each for collective in COLLECTIVES.values() for each in collective.algorithms}
+_ALGORITHMS |= {each.stem: each for each in (FALLBACK, PUSH_RMSNORM, LOCAL_RMSNORM)}
+
+
+def _moves(kernel: Kernel) -> bool:
+    return kernel.stem in COLLECTIVES and not COLLECTIVES[kernel.stem].reduces
+
+
+def always_in_place(kernel: Kernel) -> bool:
+    return kernel.batch or kernel.stem in ("broadcast", "rmsnorm")
+
+
+def variant(kernel: Kernel, world: int, dtype: torch.dtype) -> Variant:
+    """What the engine compiles for a call of that kernel."""
+    if kernel.stem in ("poison", "vote"):
+        launch: Launch = getattr(launches, kernel.stem)(Geometry(0, world, 0, 0, 0, 0, 0, 1))
+        return launch.variant
+    world = 1 if kernel.stem == "rmsnorm" else world
+    return launches.variant(world, _ALGORITHMS[kernel.stem], kernel.language, dtype, kernel.batch)
 
 
 @dataclass(frozen=True)
@@ -26,14 +52,16 @@ class Request:
     kernel: Kernel
     world: int
     dtype: torch.dtype
-    sizes: tuple[
-        int, ...
-    ]  # elements: one rank's piece, a batch's tensors, or RMSNorm's rows and their length
+    # In elements: one rank's piece, a batch's tensors, or RMSNorm's rows and their length.
+    sizes: tuple[int, ...]
     op: str = "sum"
     in_place: bool = False
     blocks: int = 0
     seed: int = 0
     with_marker: bool = False  # the input has the word that means "not arrived yet"
+    root: int = 0
+    tests: int = 0  # the launches that a vote ends, itself included
+    wrong_bit: int | None = None  # of what a vote compares
 
     def __str__(self) -> str:
         how = f"{self.op}, {'in' if self.in_place else 'out of'} place"
@@ -44,39 +72,64 @@ class Request:
         return self.kernel.stem.endswith("rmsnorm")
 
     @property
-    def call(self) -> Call:
-        if self.normalises:
-            return Call("all_reduce_rmsnorm", self.dtype, math.prod(self.sizes), detail=self.sizes[1])
-        if self.kernel.batch:
-            return Call(
-                "all_reduce_coalesced", self.dtype, sum(self.sizes), self.op, hash(self.sizes) % 2**32
-            )
-        collective = (
-            self.kernel.stem if self.kernel.stem in ("all_gather", "reduce_scatter") else "all_reduce"
-        )
-        return Call(collective, self.dtype, self.sizes[0], self.op)
+    def moves(self) -> bool:
+        return _moves(self.kernel)
 
     @property
-    def route(self) -> Route:
-        """The real dispatcher's choice, from a table whose one row names the kernel."""
-        algorithm = self.kernel.stem if self.kernel.stem in ALGORITHMS else "one_shot"
-        table = (Row(ANY_SIZE, algorithm, self.kernel.language, self.blocks),)
-        return choose(Policy(self.world, table, self.kernel.language, has_fallback=False), self.call)
+    def has_result(self) -> bool:
+        return self.kernel.stem not in ("handshake", "vote")
+
+    @property
+    def variant(self) -> Variant:
+        return variant(self.kernel, self.world, self.dtype)
+
+    @property
+    def call(self) -> Call:
+        if self.normalises:
+            return Call(ALL_REDUCE_RMSNORM, self.dtype, math.prod(self.sizes), details=(self.sizes[1], EPS))
+        if self.kernel.batch:
+            return Call(ALL_REDUCE_COALESCED, self.dtype, sum(self.sizes), self.op, self.sizes)
+        collective = COLLECTIVES.get(self.kernel.stem, ALL_REDUCE)
+        return Call(collective, self.dtype, self.sizes[0], self.op, (self.root,) * len(collective.details))
+
+    @property
+    def plan(self) -> CallPlan:
+        """The real planner's choice, from a table whose one row names the kernel."""
+        name = _ALGORITHMS.get(self.kernel.stem, FALLBACK).name
+        algorithm = name if name in ALGORITHMS and name != FALLBACK.name else "one_shot"
+        table = (Row(ANY_SIZE, algorithm, self.kernel.language),)
+        plan = plan_call(Policy(self.world, table, self.kernel.language, has_fallback=False), self.call)
+        return plan._replace(blocks=self.blocks)
+
+    @property
+    def signature(self) -> int:
+        return signature(self.call, self.plan.algorithm) | SELF_TEST * bool(self.tests)
+
+    def launches(self, geometry: Geometry) -> list[Launch]:
+        if self.tests:
+            return [launches.vote(geometry, self.signature, self.call.bytes, self.tests)]
+        if self.kernel.stem == "rmsnorm":
+            return launches.local(geometry, self.call, self.plan)
+        return launches.collective(geometry, self.call, self.plan, self.signature)
 
 
 def dtypes(kernel: Kernel) -> tuple[torch.dtype, ...]:
+    if _moves(kernel):
+        return tuple(dict.fromkeys((*reference.DTYPES, *_MOVED_BY_WORLD.values())))
     floats_only = kernel.stem.startswith("push") or kernel.stem.endswith("rmsnorm")
     return reference.FLOATS if floats_only else reference.DTYPES
 
 
 def usual_dtype(kernel: Kernel, world: int) -> torch.dtype:
     """Each variant costs a compilation, and the protocol is the same in all, so each world size has one."""
+    if _moves(kernel):
+        return _MOVED_BY_WORLD[world]
     return _FLOAT_BY_WORLD.get(world) or dtypes(kernel)[-1 - (len(kernel.stem) + ord(kernel.stem[0])) % 3]
 
 
 def draw(rng: random.Random, kernel: Kernel, world: int, dtype: torch.dtype, slot_bytes: int) -> Request:
     """Sizes run from one element to a few blocks, and past a workspace with `slot_bytes` for each rank."""
-    threads = launches.variant(world, kernel.stem, kernel.language, dtype).threads
+    threads = variant(kernel, world, dtype).threads
     tile = threads * layout.VECTOR_BYTES * (world if kernel.stem.endswith("two_shot") else 1)
     most = rng.choice((64, tile // 8, tile, 2 * tile, 2 * tile, 3 * tile))
 
@@ -94,19 +147,19 @@ def draw(rng: random.Random, kernel: Kernel, world: int, dtype: torch.dtype, slo
         sizes = tuple(elements(max(min(most, slot_bytes) // count - 16, 16)) for _ in range(count))
     else:
         sizes = (elements(most),)
-    reduces = kernel.stem in (*ALGORITHMS, "reduce_scatter", "handshake")
+    reduces = not _moves(kernel) and not kernel.stem.endswith("rmsnorm")
     return Request(
         kernel,
         world,
         dtype,
         sizes,
         op=rng.choice(reference.ops_for(dtype)) if reduces else "sum",
-        in_place=kernel.batch
-        or kernel.stem == "rmsnorm"
-        or (kernel.stem in ALGORITHMS and rng.random() < 0.5),
+        in_place=always_in_place(kernel) or (kernel.stem in ALGORITHMS and rng.random() < 0.5),
         blocks=rng.choice((0, 0, 1, 2)),
         seed=rng.getrandbits(32),
         with_marker=rng.random() < 0.3,
+        root=rng.randrange(world),
+        tests=rng.randint(2, 4) if kernel.stem == "vote" else 0,
     )
 
 
@@ -118,10 +171,14 @@ class Data:
     results: list[torch.Tensor]
     residual: torch.Tensor | None = None
     weight: torch.Tensor | None = None
+    known: torch.Tensor | None = None  # what a vote compares its input with
 
 
 @functools.cache
 def _pool(dtype: torch.dtype) -> torch.Tensor:
+    if dtype.itemsize == 1:  # no byte that a failure writes, or one alone could not be told from it
+        generator = torch.Generator().manual_seed(0)
+        return torch.randint(0x80, (_POOL_ELEMENTS,), dtype=torch.uint8, generator=generator).view(dtype)
     return reference.inputs(1, _POOL_ELEMENTS, dtype)[0]
 
 
@@ -144,6 +201,13 @@ def data(request: Request) -> Data:
         rng.choice(inputs).view(torch.uint8)[start : start + 4] = 0xFF
     if stem == "all_gather":
         return Data(inputs, [torch.cat(inputs)] * world)
+    if stem == "broadcast":
+        return Data(inputs, [inputs[request.root]] * world)
+    if stem == "vote":
+        found = inputs[0].clone()
+        if request.wrong_bit is not None:
+            found.view(torch.uint8)[request.wrong_bit // 8] ^= 1 << request.wrong_bit % 8
+        return Data([found] * world, [found[:0]] * world, known=inputs[0])
     total = reference.reduce(inputs, request.op)
     if stem == "reduce_scatter":
         return Data(inputs, list(total.chunk(world)))

@@ -5,18 +5,18 @@ A scenario raises a `Finding`, or returns whether the schedule got as far as wha
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from symmcomm._engines.cuda import launches
 from symmcomm.kernels import layout
 
 from .machine import Finding, Rules, Status
-from .ranks import Outcome, Ranks
+from .ranks import NO_TIMEOUT_NS, Outcome, Ranks
 from .requests import Request
 
 _TICK_NS = 2 * layout.PATIENCE_NS
-_SHORT_TIMEOUT_NS = 2 * _TICK_NS
-_NO_TIMEOUT_NS = 1 << 60
+# The host's clock runs a whole step at each tick, far ahead of the GPU's, so that a timeout takes few ticks.
+_SHORT_TIMEOUT_NS = layout.CLOCK_STEP_NS // 2
+_TICKS_TO_TIME_OUT = 4  # a wait takes two to find its start, and allows the clock a step
 _MOST_TICKS = 40  # far less than a failed block waits for its siblings, so that wait never ends a run
 
 
@@ -26,6 +26,7 @@ class Stage:
     rng: random.Random
     subject: Callable[[], Request]  # draws a call of the kernel under test
     other: Callable[[], Request]  # and one of any kernel that talks to peers
+    vote: Callable[[], Request]
     victim: int
 
     @property
@@ -41,9 +42,7 @@ class Stage:
     def run_into_call(self, request: Request) -> list[Outcome]:
         """Queues a call and one more, and pauses somewhere in the victim's first."""
         outcomes = self.ranks.call(request) + self.ranks.call(self.subject())
-        kernel = launches.variant(request.world, request.kernel.stem, request.kernel.language, request.dtype)
-        threads = 32 if request.kernel.stem == "handshake" else kernel.threads
-        turns = self.rng.randint(1, threads * self.rng.choice((1, 4, 8, 12)))
+        turns = self.rng.randint(1, request.variant.threads * self.rng.choice((1, 4, 8, 12)))
         self.ranks.machine.run(self.ranks.streams[self.victim], turns)
         return outcomes
 
@@ -55,13 +54,21 @@ class Stage:
         for _ in range(_MOST_TICKS):
             if self.ranks.machine.run() == Status.FINISHED:
                 return
-            self.ranks.machine.pass_time(_TICK_NS)
+            self.ranks.pass_time(_TICK_NS, layout.CLOCK_STEP_NS)
         raise self.ranks.machine.deadlock()
 
     def expect_faults(self, rank: int, *allowed: set[int]) -> None:
         if (faults := self.ranks.faults(rank)) not in allowed:
             wanted = " or ".join(str(sorted(each)) for each in allowed)
             raise Finding("wrong fault", f"rank {rank} recorded the faults {sorted(faults)}, not {wanted}")
+
+    def expect_record(self, rank: int, name: str, wanted: int) -> None:
+        if (found := self.ranks.recorded(rank, getattr(layout, name))) != wanted:
+            raise Finding("wrong fault", f"rank {rank}'s {name} is {found}, not {wanted}")
+
+    def expect_missing(self, rank: int) -> None:
+        if (missing := self.ranks.missing(rank)) != {self.victim}:
+            raise Finding("wrong fault", f"rank {rank} blames ranks {sorted(missing)}, not {self.victim}")
 
     def expect_success(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
@@ -71,7 +78,7 @@ class Stage:
 
     def expect_nan(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
-            if outcome.succeeded() and outcome.request.call.elements:
+            if outcome.succeeded() and outcome.request.has_result:
                 raise Finding("wrong result", f"{outcome.name} did not fail: {outcome.request}")
 
     def expect_success_then_nan(self, outcomes: Sequence[Outcome], fault: int, poisoned: int = -1) -> bool:
@@ -80,7 +87,7 @@ class Stage:
             own = [outcome for outcome in outcomes if outcome.rank == rank]
             good = next((index for index, outcome in enumerate(own) if not outcome.succeeded()), len(own))
             self.expect_nan(own[good:])
-            if rank == poisoned or not own[0].request.call.elements:
+            if rank == poisoned or not own[0].request.has_result:
                 self.expect_faults(rank, set(), {fault})
             else:
                 self.expect_faults(rank, {fault} if own[good:] else set())
@@ -97,20 +104,33 @@ def healthy(stage: Stage) -> bool:
     outcomes = [outcome for draw in draws for outcome in stage.ranks.call(draw())]
     stage.ranks.machine.finish()
     stage.expect_success(outcomes)
+    for rank in stage.ranks.all:
+        tests = sum(outcome.request.tests for outcome in outcomes if outcome.rank == rank)
+        stage.expect_record(rank, "RECORD_TESTS", tests)
     return True
 
 
-def slow(stage: Stage) -> bool:
-    """A rank stops in mid-call for long enough that its peers read the clock, and then goes on."""
+def _hold_rank(stage: Stage, gpu_tick_ns: int, host_tick_ns: int) -> bool:
     outcomes = stage.run_into_call(stage.subject())
     stage.freeze([stage.victim])
-    for _ in range(2):
-        waited = stage.ranks.machine.run() == Status.IDLE
-        stage.ranks.machine.pass_time(_TICK_NS)
+    waited = stage.ranks.machine.run() == Status.IDLE
+    for _ in range(_TICKS_TO_TIME_OUT):
+        stage.ranks.pass_time(gpu_tick_ns, host_tick_ns)
+        stage.ranks.machine.run()
     stage.freeze([stage.victim], False)
     stage.ranks.machine.finish()
     stage.expect_success(outcomes)
     return waited
+
+
+def slow(stage: Stage) -> bool:
+    """A rank stops in mid-call for long enough that its peers read the clocks, and then goes on."""
+    return _hold_rank(stage, _TICK_NS, layout.CLOCK_STEP_NS)
+
+
+def suspended(stage: Stage) -> bool:
+    """The job is stopped for far longer than its timeout, while the GPUs run on."""
+    return _hold_rank(stage, 100 * _SHORT_TIMEOUT_NS, 0)
 
 
 def _lose_rank(stage: Stage, fault: int) -> bool:
@@ -145,8 +165,28 @@ def absent(stage: Stage) -> bool:
     stage.expect_nan(outcomes)
     for rank in stage.survivors:
         stage.expect_faults(rank, {layout.FAULT_TIMEOUT})
-        if (missing := stage.ranks.missing(rank)) != {stage.victim}:
-            raise Finding("wrong fault", f"rank {rank} blames ranks {sorted(missing)}, not {stage.victim}")
+        stage.expect_missing(rank)
+        stage.expect_record(rank, "RECORD_EXPIRED", stage.ranks.setup.own_timeout_ns)
+    return True
+
+
+def outvoted(stage: Stage) -> bool:
+    """A rank finds one wrong bit in a self-test. No rank may get through the call that follows."""
+    ranks, vote = stage.ranks, stage.vote()
+    wrong = replace(vote, wrong_bit=stage.rng.randrange(8 * vote.call.bytes))
+    outcomes = ranks.call(vote, stage.survivors) + ranks.call(wrong, [stage.victim])
+    outcomes += ranks.call(stage.subject())
+    ranks.machine.run()
+    stage.expect_faults(stage.victim, {layout.FAULT_WRONG})
+    ranks.raise_abort()
+    stage.finish_in_time()
+    stage.expect_nan(outcomes)
+    for rank in stage.survivors:
+        stage.expect_faults(rank, {layout.FAULT_STOPPED})
+        stage.expect_missing(rank)
+    for rank in ranks.all:  # all are in the vote, which alone is still counted
+        stage.expect_record(rank, "RECORD_CALL", ranks.setup.calls_before + 1)
+        stage.expect_record(rank, "RECORD_TESTS", vote.tests - 1)
     return True
 
 
@@ -154,7 +194,7 @@ def mismatched(stage: Stage) -> bool:
     """A rank makes another call, often with another grid. It must notice with no help from the clock."""
     stage.warm_up()
     agreed, odd = stage.subject(), stage.rng.choice((stage.subject, stage.other))()
-    if agreed.call == odd.call:
+    if agreed.signature == odd.signature:
         return False
     outcomes = stage.ranks.call(agreed, stage.survivors) + stage.ranks.call(odd, [stage.victim])
     outcomes += stage.ranks.call(stage.other())
@@ -218,18 +258,20 @@ def overlapping(stage: Stage) -> bool:
 @dataclass(frozen=True)
 class Scenario:
     play: Callable[[Stage], bool]
-    timeout_ns: int = _NO_TIMEOUT_NS
+    timeout_ns: int = NO_TIMEOUT_NS
     rules: Rules = field(default_factory=Rules)
 
 
 SCENARIOS = {
     "healthy": Scenario(healthy),
     "slow": Scenario(slow),
+    "suspended": Scenario(suspended, _SHORT_TIMEOUT_NS),
     "aborted": Scenario(aborted),
     "frozen": Scenario(frozen, _SHORT_TIMEOUT_NS),
     "absent": Scenario(absent, _SHORT_TIMEOUT_NS),
     # Ranks that disagree on the size push to overlapping slots, which nobody will read.
     "mismatched": Scenario(mismatched, rules=Rules(stores_ordered=False)),
+    "outvoted": Scenario(outvoted),
     "poisoned": Scenario(poisoned),
     "overlapping": Scenario(overlapping),
 }

@@ -5,7 +5,6 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from symmcomm._engines.cuda import launches
 from symmcomm._engines.cuda.compiler import Variant
 from symmcomm.kernels import layout
 
@@ -37,11 +36,7 @@ def collective_kernels() -> list[Kernel]:
 
 def compile_for(kernel: Kernel, world: int) -> None:
     """Fills the caches ahead, so that processes do not queue for the same kernel."""
-    if kernel.stem not in ("handshake", "rmsnorm"):  # their variants are their own, and quick to compile
-        dtype = requests.usual_dtype(kernel, world)
-        kernels.program(
-            launches.variant(world, kernel.stem, kernel.language, dtype, kernel.batch), ARCHS[world]
-        )
+    kernels.program(requests.variant(kernel, world, requests.usual_dtype(kernel, world)), ARCHS[world])
 
 
 class Result(NamedTuple):
@@ -80,8 +75,9 @@ class Schedule:
         rng = random.Random(f"{self.scenario} {self.kernel} {self.world} {self.seed}")
         scenario, arch = SCENARIOS[self.scenario], ARCHS[self.world]
         slot_bytes, max_blocks = rng.choice(_SLOT_BYTES), rng.choice((2, 3, 3))
+        calls_before, own_timeout = rng.choice(_CALLS_BEFORE), rng.random() < 0.5
         setup = Setup(
-            self.world, arch, slot_bytes, max_blocks, scenario.timeout_ns, rng.choice(_CALLS_BEFORE)
+            self.world, arch, slot_bytes, max_blocks, scenario.timeout_ns, own_timeout, calls_before
         )
         subject = collective_kernels()[0] if self.kernel.stem == "poison" else self.kernel
         others = [subject] if self.edit else collective_kernels()
@@ -100,7 +96,12 @@ class Schedule:
         with Machine(self.world, rng.getrandbits(64), scenario.rules) as machine:
             ranks = Ranks(machine, setup, rng, load)
             stage = Stage(
-                ranks, rng, lambda: draw(subject), lambda: draw(rng.choice(others)), rng.choice(ranks.all)
+                ranks,
+                rng,
+                subject=lambda: draw(subject),
+                other=lambda: draw(rng.choice(others)),
+                vote=lambda: draw(Kernel("vote", "cuda")),
+                victim=rng.choice(ranks.all),
             )
             try:
                 finding, on_topic = None, scenario.play(stage)
