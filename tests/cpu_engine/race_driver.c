@@ -1,8 +1,8 @@
 /* Runs a seeded sequence of calls with ranks as threads, for ThreadSanitizer to watch.
  *
  * Usage: race_driver WORLD SEED
- * Size, collective and algorithm change with every call, ranks fall behind at random, and each
- * overwrites its buffers between calls. The last call is a mismatch. */
+ * Size and kernel change with every call, some all-reduces are batches, ranks fall behind or suspend a call at
+ * random, and each overwrites its buffers between calls. The last call is a mismatch. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +12,16 @@
 #include "engine.h"
 
 enum { CALLS = 150, MAX_WORLD = 8, MAX_COUNT = 1500, WORKSPACE = 4096 };
+enum { ONE_SHOT, TWO_SHOT, ALL_GATHER, REDUCE_SCATTER, BROADCAST, HANDSHAKE, KINDS };
+
+static const char *const STEMS[KINDS] = {"one_shot", "two_shot", "all_gather", "reduce_scatter", "broadcast", "handshake"};
+
+typedef struct {
+    int kind;
+    int root;
+    size_t count;
+    size_t split; /* if not 0, the elements in the first of a batch's two messages */
+} request;
 
 static int world;
 static unsigned seed;
@@ -26,46 +36,61 @@ static void require(bool holds, const char *complaint) {
     _exit(1);
 }
 
+static size_t inputs_of(request asked) { return asked.count * (asked.kind == REDUCE_SCATTER ? (size_t)world : 1); }
+static size_t outputs_of(request asked) { return asked.count * (asked.kind == ALL_GATHER ? (size_t)world : 1); }
+
 static int input_of(int rank, int number, size_t index) { return (rank + 1) * (number + (int)index); }
 
-static int answer_of(const sc_call *call, int rank, int number, size_t index) {
-    if (call->collective == SC_ALL_GATHER) return input_of((int)(index / call->count), number, index % call->count);
-    if (call->collective == SC_REDUCE_SCATTER) index += (size_t)rank * call->count;
+static int answer_of(request asked, int rank, int number, size_t index) {
+    if (asked.kind == BROADCAST) return input_of(asked.root, number, index);
+    if (asked.kind == ALL_GATHER) return input_of((int)(index / asked.count), number, index % asked.count);
+    if (asked.kind == REDUCE_SCATTER) index += (size_t)rank * asked.count;
     return input_of(0, number, index) * world * (world + 1) / 2;
 }
 
-static sc_call draw_call(unsigned *dice) {
+static request draw(unsigned *dice) {
     static const size_t limits[] = {4, 40, 400, MAX_COUNT};
-    static const int collectives[] = {SC_ALL_REDUCE, SC_ALL_REDUCE, SC_ALL_REDUCE, SC_ALL_GATHER, SC_REDUCE_SCATTER};
-    sc_call call = {.dtype = SC_INT32, .op = SC_SUM};
+    request asked = {.kind = rand_r(dice) % KINDS};
     size_t limit = limits[rand_r(dice) % 4];
-    call.count = (size_t)rand_r(dice) % limit;
-    call.collective = collectives[rand_r(dice) % 5];
-    call.algorithm = rand_r(dice) % 2 ? SC_ONE_SHOT : SC_TWO_SHOT;
-    call.signature = call.count << SC_COUNT_SHIFT;
-    return call;
+    asked.root = rand_r(dice) % world;
+    asked.count = asked.kind == HANDSHAKE ? 0 : (size_t)rand_r(dice) % limit;
+    if (asked.kind <= TWO_SHOT && rand_r(dice) % 3 == 0) asked.split = (size_t)rand_r(dice) % (asked.count + 1);
+    return asked;
+}
+
+static int run(int rank, request asked, const int *source, int *target, bool impatient) {
+    sc_call call = {asked.count << SC_TAG_BITS, sc_find_kernel(STEMS[asked.kind]), SC_INT32, SC_SUM, asked.root};
+    size_t first = asked.split * sizeof(int);
+    sc_message messages[] = {
+        {(const char *)source + first, (char *)target + first, asked.count * sizeof(int) - first,
+         outputs_of(asked) * sizeof(int) - first},
+        {(const char *)source, (char *)target, first, first},
+    };
+    sc_host host = {will_block, interrupted, 100000000000, impatient}, patient = host;
+    patient.impatient = false;
+    for (;;) {
+        int status = sc_run(engines[rank], &call, messages, first ? 2 : 1, &host);
+        if (status != SC_SUSPENDED || (status = sc_wait(engines[rank], &patient))) return status;
+    }
 }
 
 static void *run_rank(void *argument) {
     int rank = (int)(intptr_t)argument;
     unsigned shared_dice = seed, own_dice = seed * MAX_WORLD + (unsigned)rank + 1;
-    sc_host host = {will_block, interrupted};
     int source[MAX_WORLD * MAX_COUNT], spare[MAX_WORLD * MAX_COUNT];
 
     for (int number = 0; number < CALLS; number++) {
-        sc_call call = draw_call(&shared_dice);
-        size_t inputs = call.count * (call.collective == SC_REDUCE_SCATTER ? (size_t)world : 1);
-        size_t outputs = call.count * (call.collective == SC_ALL_GATHER ? (size_t)world : 1);
-        int *target = inputs == outputs && rand_r(&own_dice) % 2 ? source : spare;
+        request asked = draw(&shared_dice);
+        size_t inputs = inputs_of(asked), outputs = outputs_of(asked);
+        int *target = asked.kind == BROADCAST || (inputs == outputs && rand_r(&own_dice) % 2) ? source : spare;
         for (size_t i = 0; i < inputs; i++) source[i] = input_of(rank, number, i);
         if (rand_r(&own_dice) % 64 == 0) usleep(2000);
-        require(sc_run(engines[rank], &call, source, target, &host) == 0, "a call failed");
-        for (size_t i = 0; i < outputs; i++) require(target[i] == answer_of(&call, rank, number, i), "wrong value");
+        require(run(rank, asked, source, target, rand_r(&own_dice) % 4 == 0) == 0, "a call failed");
+        for (size_t i = 0; i < outputs; i++) require(target[i] == answer_of(asked, rank, number, i), "wrong value");
     }
 
-    sc_call last = {.count = rank ? MAX_COUNT : 1, .algorithm = rank ? SC_TWO_SHOT : SC_ONE_SHOT, .dtype = SC_INT32};
-    last.signature = last.count << SC_COUNT_SHIFT;
-    require(sc_run(engines[rank], &last, source, source, &host) == SC_FAULT_MISMATCH, "mismatch missed");
+    request last = {.kind = rank ? TWO_SHOT : ONE_SHOT, .count = rank ? MAX_COUNT : 1};
+    require(run(rank, last, source, source, false) == SC_FAULT_MISMATCH, "mismatch missed");
     return NULL;
 }
 
@@ -83,7 +108,6 @@ int main(int argc, char **argv) {
     for (int rank = 0; rank < world; rank++) segments[rank] = zeroed(bytes);
     for (int rank = 0; rank < world; rank++) {
         engines[rank] = sc_open(rank, world, segments, bytes, control);
-        sc_set_timeout(engines[rank], 30000000000);
         pthread_create(&threads[rank], NULL, run_rank, (void *)(intptr_t)rank);
     }
     for (int rank = 0; rank < world; rank++) {

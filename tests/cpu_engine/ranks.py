@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_bool, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,25 +15,47 @@ from .build import layout
 
 WillBlock = ctypes.CFUNCTYPE(None, c_void_p)
 Interrupted = ctypes.CFUNCTYPE(c_bool, c_void_p)
+SUSPENDED = -1
 
 
 class Host(ctypes.Structure):
-    _fields_ = (("will_block", WillBlock), ("interrupted", Interrupted))
-
-
-class Call(ctypes.Structure):
     _fields_ = (
-        ("signature", c_uint64),
-        ("count", c_size_t),
-        *((name, c_int) for name in ("collective", "algorithm", "dtype", "op")),
+        ("will_block", WillBlock),
+        ("interrupted", Interrupted),
+        ("timeout_ns", c_uint64),
+        ("impatient", c_bool),
     )
 
 
-def make_call(count, collective="ALL_REDUCE", algorithm="ONE_SHOT", dtype="INT32", op="SUM") -> Call:
-    fields = {"collective": collective, "algorithm": algorithm, "dtype": dtype, "op": op}
-    codes = {field: getattr(layout, name) for field, name in fields.items()}
-    signature = sum(code << getattr(layout, f"{field.upper()}_SHIFT") for field, code in codes.items())
-    return Call(signature | count << layout.COUNT_SHIFT, count, **codes)
+class NativeCall(ctypes.Structure):
+    _fields_ = (
+        ("signature", c_uint64),
+        ("kernel", c_void_p),
+        *((name, c_int) for name in ("dtype", "op", "root")),
+    )
+
+
+class Message(ctypes.Structure):
+    _fields_ = (("source", c_void_p), ("target", c_void_p), ("bytes", c_size_t), ("target_bytes", c_size_t))
+
+
+class Call(NamedTuple):
+    count: int  # elements in one rank's piece
+    stem: str = "one_shot"
+    dtype: str = "INT32"
+    op: str = "SUM"
+    root: int = 0
+
+    @property
+    def signature(self) -> int:
+        """The engine only compares it."""
+        return zlib.crc32(repr(self).encode()) << layout.TAG_BITS
+
+
+def _host(will_block=lambda: None, interrupted=lambda: False, timeout_ns=0, impatient=False) -> Host:
+    return Host(
+        WillBlock(lambda _: will_block()), Interrupted(lambda _: interrupted()), timeout_ns, impatient
+    )
 
 
 def load(path: Path) -> ctypes.CDLL:
@@ -40,8 +64,9 @@ def load(path: Path) -> ctypes.CDLL:
         ("sc_segment_bytes", c_size_t, (c_int, c_size_t)),
         ("sc_open", c_void_p, (c_int, c_int, c_void_p, c_size_t, c_void_p)),
         ("sc_close", None, (c_void_p,)),
-        ("sc_set_timeout", None, (c_void_p, c_uint64)),
-        ("sc_run", c_int, (c_void_p,) * 5),
+        ("sc_find_kernel", c_void_p, (c_char_p,)),
+        ("sc_run", c_int, (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)),
+        ("sc_wait", c_int, (c_void_p, c_void_p)),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -57,14 +82,13 @@ class Ranks:
         self.library, self.world = library, world
         size = library.sc_segment_bytes(world, workspace)
         self.segments = [zeroed_words(size) for _ in range(world)]
-        self.control = zeroed_words(layout.CONTROL_RECORDS + world * layout.RECORD_BYTES)
+        self.control = zeroed_words(layout.record_offset(world))
         self.records = self.control[layout.CONTROL_RECORDS // 8 :].reshape(world, -1)
         addresses = (c_void_p * world)(*(segment.ctypes.data for segment in self.segments))
         self.engines = [
             library.sc_open(rank, world, addresses, size, self.control.ctypes.data) for rank in range(world)
         ]
-        for engine in self.engines:
-            library.sc_set_timeout(engine, int(timeout * 1e9))
+        self.word(layout.RECORD_TIMEOUT)[:] = int(timeout * 1e9)
 
     def __enter__(self) -> "Ranks":
         return self
@@ -73,10 +97,27 @@ class Ranks:
         for engine in self.engines:
             self.library.sc_close(engine)
 
-    def run(self, rank, call, source, target, will_block=lambda: None, interrupted=lambda: False) -> int:
-        host = Host(WillBlock(lambda _: will_block()), Interrupted(lambda _: interrupted()))
-        buffers = (source.ctypes.data, target.ctypes.data)
-        return self.library.sc_run(self.engines[rank], ctypes.byref(call), *buffers, ctypes.byref(host))
+    def run(self, rank: int, call: Call, source: np.ndarray, target: np.ndarray, **host) -> int:
+        return self.run_batch(rank, call, [(source, target)], **host)
+
+    def run_batch(self, rank: int, call: Call, pairs: Sequence[tuple[np.ndarray, np.ndarray]], **host) -> int:
+        """The smaller of a source and its target is one rank's piece."""
+        kernel = self.library.sc_find_kernel(call.stem.encode())
+        assert kernel
+        codes = getattr(layout, call.dtype), getattr(layout, call.op), call.root
+        native = NativeCall(call.signature, kernel, *codes)
+        messages = (Message * len(pairs))(
+            *(
+                (source.ctypes.data, target.ctypes.data, min(source.nbytes, target.nbytes), target.nbytes)
+                for source, target in pairs
+            )
+        )
+        return self.library.sc_run(
+            self.engines[rank], byref(native), messages, len(pairs), byref(_host(**host))
+        )
+
+    def wait(self, rank: int, **host) -> int:
+        return self.library.sc_wait(self.engines[rank], byref(_host(**host)))
 
     def each(self, work: Callable[[int], object], ranks: Iterable[int] | None = None) -> list:
         with ThreadPoolExecutor(self.world) as pool:

@@ -70,16 +70,19 @@ def arm_filter(tmp_path_factory):
     return link(folder / "filter", objects.values(), [ARM_COMPILER, "-static"])
 
 
+@pytest.mark.slow
 def test_engine_cross_compiles_for_arm(arm_filter):
     elf_machine_aarch64 = 183
     assert arm_filter.read_bytes()[18] == elf_machine_aarch64
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs Debian's qemu-user")
 def test_arm_matches_reference(arm_filter, problems):
     check(["qemu-aarch64", arm_filter, "hostile"], [row for row in problems if len(row[2]) == 3])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="needs Debian's qemu-user")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 build")
 def test_x86_without_avx_runs(native_filter, problems):
