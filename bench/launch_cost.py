@@ -1,97 +1,113 @@
-"""Times the host's side of an eager GPU all-reduce, against a bare launch through cuda-python.
+"""Times the host's side of a GPU call, by every way in, against a bare launch through cuda-python.
 
 It runs on the virtual node with launches turned off, so every path calls the same driver, which does
 nothing. These are CPU times: they hold symmcomm's own cost, and none of a real driver's or a GPU's.
+The host's work does not depend on the number of ranks, so there is one.
 
     python -m bench.launch_cost
 """
 
 import ctypes
+import itertools
 import os
-import statistics
 import sys
-import timeit
 from typing import Any
 
+import torch
+import torch.distributed as dist
+
+import symmcomm
+from bench.ratios import PLAIN, Row, backend_rows, microseconds, report
+from symmcomm._engines.cuda import driver, launches, modules
+from symmcomm._plan.collectives import ALL_REDUCE, Call
+from symmcomm._plan.planner import plan_call
 from tests import virtual_node
 from tests.virtual_node import faults
 
-CALLS, ROUNDS = 200, 1000  # a round is far shorter than a time slice, so the median round is not preempted
-BARE = "cuLaunchKernel through cuda-python"
-LIMITS = {"comm.all_reduce": 2.0, "symmcomm.all_reduce": 2.5}
+CALLS, ROUNDS, SIZES = 50, 600, 300
+BARE, ALLOCATING, PICKING, SWITCHING = (
+    "a bare launch",
+    "allocating two tensors",
+    "picking one of 300 tensors",
+    "changing stream",
+)
+COMPILED = "a compiled function that only allocates"
+ROWS = {
+    BARE: Row("", unit=BARE),
+    PLAIN: Row("comm.all_reduce(x)", 2, unit=BARE),
+    "symmcomm.all_reduce": Row("symmcomm.all_reduce(x)", 2.5, unit=BARE),
+    "comm.all_gather(x, out=y)": Row("comm.all_gather(x, out=y)", 2),
+    "comm.reduce_scatter(x, out=y)": Row("comm.reduce_scatter(x, out=y)", 2),
+    "comm.broadcast": Row("comm.broadcast(x, 0)", 2),
+    "comm.all_reduce_coalesced of two": Row("comm.all_reduce_coalesced([x, y])", 4),
+    ALLOCATING: Row("torch.empty_like(x), torch.empty_like(x)", calls=0),
+    "comm.all_reduce_rmsnorm, beyond that": Row("comm.all_reduce_rmsnorm(x, y, y, 1e-5)", 4, ALLOCATING),
+    PICKING: Row("next(sizes)", calls=0),
+    "comm.all_reduce over 300 sizes, beyond that": Row("comm.all_reduce(next(sizes))", None, PICKING),
+    SWITCHING: Row("torch.cuda.set_stream(next(streams)); torch.cuda.set_stream(stream)", calls=0),
+    "a call on another stream, beyond that": Row(
+        "torch.cuda.set_stream(next(streams)); comm.all_reduce(x); torch.cuda.set_stream(stream)",
+        None,
+        SWITCHING,
+    ),
+    COMPILED: Row("idle(x)", calls=0),
+    "a compiled call, beyond that": Row("compiled(x)", None, COMPILED),
+}
 
 
-def statements() -> tuple[dict[str, str], dict[str, Any]]:
-    """What to time, and the names that it uses. The host's work does not depend on the number of ranks."""
-    import torch
-    import torch.distributed as dist
-    from cuda.bindings import driver
-    from symmcomm._dispatch.calls import Call
-    from symmcomm._dispatch.choose import choose
-
-    import symmcomm
-    from symmcomm._engines.cuda import launches
-
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    tensor, comm = torch.ones(4096, dtype=torch.bfloat16, device="cuda"), symmcomm.Communicator()
-    symmcomm.all_reduce(tensor)
-    comm.all_reduce(tensor)
-    torch.cuda.synchronize()
-
-    gpu, call = comm._pipeline.gpu, Call("all_reduce", tensor.dtype, tensor.numel())
-    assert gpu
-    (launch,) = launches.collective(gpu.geometry, call, choose(comm._collectives.policy, call))
+def bare_launch(comm: symmcomm.Communicator, tensor: torch.Tensor) -> tuple[Row, dict[str, Any]]:
+    """Of the same kernel. Ready-made handles and a plain address are the cheapest arguments that cuda-python takes."""
+    engine: Any = comm._executor.engine
+    call = Call(ALL_REDUCE, tensor.dtype, tensor.numel())
+    (launch,) = launches.collective(engine.geometry, call, plan_call(comm._executor.policy, call), 0)
     words = (ctypes.c_uint64 * len(launch.words))(*launch.words)
     parameters = (ctypes.c_void_p * 1)(ctypes.addressof(words))
-    # Ready-made handles and a plain address are the cheapest arguments that cuda-python takes.
-    function = driver.CUfunction(gpu._function(launch.variant)[0])
-    stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
     shape = f"{launch.blocks}, 1, 1, {launch.variant.threads}, 1, 1, 0"
-    timed = {
-        BARE: f"launch(function, {shape}, stream, {ctypes.addressof(parameters)}, 0)",
-        "comm.all_reduce": "comm.all_reduce(tensor)",
-        "symmcomm.all_reduce": "symmcomm.all_reduce(tensor)",
-    }
-    names = {
-        "launch": driver.cuLaunchKernel,
-        "function": function,
-        "stream": stream,
+    return Row(f"launch(function, {shape}, handle, {ctypes.addressof(parameters)}, 0)", unit=BARE), {
+        "launch": driver.cu.cuLaunchKernel,
+        "function": driver.cu.CUfunction(modules.load(0, launch.variant, engine.describe()["arch"]).handle),
+        "handle": driver.cu.CUstream(torch.cuda.current_stream().cuda_stream),
         "kept": (words, parameters),
     }
-    return timed, names | {"comm": comm, "symmcomm": symmcomm, "tensor": tensor}
 
 
-def microseconds() -> dict[str, float]:
-    """The paths take turns in short rounds, so that drift in the machine reaches all alike."""
-    timed, names = statements()
-    timers = {name: timeit.Timer(statement, globals=names) for name, statement in timed.items()}
+def run(title: str, comm: symmcomm.Communicator, rows: dict[str, Row], names: dict[str, Any]) -> bool:
+    x, y = (torch.ones(4096, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    rows[BARE], bare = bare_launch(comm, x)
+    names = names | bare | {"torch": torch, "symmcomm": symmcomm, "comm": comm, "x": x, "y": y}
+    names |= {
+        "sizes": itertools.cycle([x[: 8 * (index + 1)] for index in range(SIZES)]),
+        "stream": torch.cuda.current_stream(),
+        "streams": itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()]),
+        "idle": torch.compile(lambda x: torch.empty_like(x)),
+        "compiled": torch.compile(lambda x: comm.all_reduce(x, out=torch.empty_like(x))),
+    }
+    microseconds(rows, names, 1, 1)  # loads and tests the kernels
+    torch.cuda.synchronize()
     faults.skip_launches()
+    microseconds(rows, names, SIZES, 1)
     before = sum(faults.counters().launches.values())
-    rounds = [{name: timer.timeit(CALLS) for name, timer in timers.items()} for _ in range(ROUNDS)]
+    times = microseconds(rows, names, CALLS, ROUNDS)
     launched = sum(faults.counters().launches.values()) - before
     faults.clear()
-    if launched != CALLS * ROUNDS * len(timers):
-        sys.exit(f"{CALLS * ROUNDS * len(timers)} calls made {launched} launches, so the times mean nothing")
-    return {name: statistics.median(times[name] for times in rounds) * 1e6 / CALLS for name in timers}
+    if launched != (calls := CALLS * ROUNDS * sum(row.calls for row in rows.values())):
+        sys.exit(f"{calls} calls made {launched} launches, so the times mean nothing")
+    return report(f"Host time per call on {title}, against a driver that does nothing", rows, times)
 
 
 def main() -> int:
     if not virtual_node.is_active():
-        os.execve(sys.executable, sys.orig_argv, os.environ | virtual_node.environment(1))
-    import torch
-
-    missed = False
+        os.execve(
+            sys.executable,
+            sys.orig_argv,
+            os.environ | virtual_node.environment(1) | {"GLOO_SOCKET_IFNAME": "lo"},
+        )
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    comm, (rows, names), met = symmcomm.Communicator(), backend_rows(torch.device("cuda")), True
     for title, stream in (("the default stream", None), ("another stream", torch.cuda.Stream())):
         with torch.cuda.stream(stream):
-            times = microseconds()
-        torch.distributed.destroy_process_group()
-        print(f"Host time per call on {title}, against a driver that does nothing")
-        for name, time in times.items():
-            ratio, limit = time / times[BARE], LIMITS.get(name)
-            verdict = f"  (at most {limit}x: {'met' if ratio <= limit else 'MISSED'})" if limit else ""
-            missed |= bool(limit and ratio > limit)
-            print(f"  {name:<36}{time:6.2f} us {ratio:5.2f}x{verdict}")
-    return int(missed)
+            met &= run(title, comm, ROWS | rows, names)
+    return int(not met)
 
 
 if __name__ == "__main__":

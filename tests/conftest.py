@@ -17,6 +17,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs CUDA ranks, on real GPUs or else on the virtual node")
     config.addinivalue_line("markers", "virtual_node: needs the virtual node's faults or counters")
     config.addinivalue_line("markers", "nccl: needs two real GPUs")
+    config.addinivalue_line("markers", "slow: left to `make test-slow`")
 
 
 def pytest_runtest_setup(item):

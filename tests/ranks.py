@@ -25,6 +25,7 @@ from tests.rank_process import Rank
 ROOT = Path(__file__).resolve().parent.parent
 REAL_GPUS = torch.cuda.device_count()
 PATIENCE_S = 300  # turns a hang into a failure; no test measures anything with it
+_MOST_LONG_LIVED = 12  # processes, which bounds the memory that the suite takes
 
 
 def environment(kind):
@@ -116,20 +117,25 @@ class Ranks:
         self.close()
 
 
+_idle = {}  # long-lived ranks, the least recently used first
+
+
 @contextlib.contextmanager
 def long_lived(prepare=None):
     """Gives a function from kind and world to ranks that are reused, until a failure replaces them."""
-    started = {}
 
     def ranks(kind, world):
-        if (kind, world) in started and started[kind, world].broken:
-            started.pop((kind, world)).close()
-        if (kind, world) not in started:
-            started[kind, world] = Ranks(kind, world)
-            if prepare:
-                started[kind, world].run(prepare)
-        return started[kind, world]
+        key = prepare, kind, world
+        found = _idle.pop(key, None)
+        if found and found.broken:
+            found = found.close()
+        while _idle and world + sum(each.world for each in _idle.values()) > _MOST_LONG_LIVED:
+            _idle.pop(next(iter(_idle))).close()
+        _idle[key] = found or Ranks(kind, world)
+        if prepare and not found:
+            _idle[key].run(prepare)
+        return _idle[key]
 
     yield ranks
-    for each in started.values():
-        each.close()
+    for key in [key for key in _idle if key[0] is prepare]:
+        _idle.pop(key).close()

@@ -1,15 +1,20 @@
 """The default table's choices. No ranks are needed: dispatch is a pure function."""
 
+import dataclasses
+
 import pytest
 import torch
-from symmcomm._dispatch.calls import Call, describe
-from symmcomm._dispatch.choose import Policy, choose
-from symmcomm._dispatch.table import KIB, MIB, Hardware, default_table
+
+from symmcomm._plan.algorithms import FALLBACK, ONE_SHOT, TWO_SHOT
+from symmcomm._plan.collectives import ALL_GATHER, ALL_REDUCE, ALL_REDUCE_RMSNORM, BROADCAST, Call
+from symmcomm._plan.defaults import KIB, MIB, Hardware, default_table
+from symmcomm._plan.planner import Policy, plan_call
+from symmcomm._plan.signature import describe, signature
 
 
 def chosen(size, world=8, dtype=torch.bfloat16, arch=90, link="nvlink", **options):
     policy = Policy(world, default_table(Hardware("GPU", arch, link, world)), **options)
-    return choose(policy, Call("all_reduce", dtype, size // dtype.itemsize)).algorithm
+    return plan_call(policy, Call(ALL_REDUCE, dtype, size // dtype.itemsize)).algorithm.name
 
 
 @pytest.mark.parametrize(
@@ -26,7 +31,7 @@ def chosen(size, world=8, dtype=torch.bfloat16, arch=90, link="nvlink", **option
         (16 * MIB, "two_shot", "two_shot", {"has_fallback": False, "max_bytes": 16 * MIB}),
         (64 * MIB, "two_shot", "fallback", {"max_bytes": 64 * MIB}),
         (256 * KIB, "push_two_shot", "fallback", {"link": "pcie"}),
-        (4 * KIB, "push_one_shot", "push_two_shot", {"push_one_shot_bytes": 4 * KIB}),
+        (4 * KIB, "push_one_shot", "push_two_shot", {"region_bytes": 8 * 4 * KIB}),
     ],
     ids=str,
 )
@@ -35,8 +40,8 @@ def test_thresholds(limit, below, above, setting):
 
 
 def test_signatures_tell_calls_apart_and_read_back():
-    call = Call("all_reduce", torch.bfloat16, 4096)
-    assert str(describe(call.signature("one_shot"))) == "all_reduce (bf16, 4096 elements, sum, one_shot)"
+    call = Call(ALL_REDUCE, torch.bfloat16, 4096)
+    assert str(describe(signature(call, ONE_SHOT))) == "all_reduce (bf16, 4096 elements, sum, one_shot)"
     changes = [
         {},
         {"dtype": torch.float16},
@@ -45,10 +50,16 @@ def test_signatures_tell_calls_apart_and_read_back():
         {"op": "product"},
     ]
     changes += [
-        {"collective": "all_gather"},
-        *({"collective": "all_reduce_rmsnorm", "detail": n} for n in (64, 128)),
+        {"collective": ALL_GATHER},
+        *({"collective": ALL_REDUCE_RMSNORM, "details": each} for each in ((64, 0.1), (128, 0.1), (64, 0.2))),
+        *({"collective": BROADCAST, "details": (root,)} for root in (0, 1)),
     ]
     signatures = [
-        call._replace(**change).signature(name) for change in changes for name in ("two_shot", "fallback")
+        signature(call._replace(**change), each) for change in changes for each in (TWO_SHOT, FALLBACK)
     ]
-    assert len({str(describe(signature)) for signature in signatures}) == len(signatures)
+    assert len({str(describe(word)) for word in signatures}) == len(signatures)
+
+
+def test_an_unknown_code_is_never_read_as_an_all_reduce():
+    unknown = dataclasses.replace(ALL_REDUCE, code=15)
+    assert describe(signature(Call(unknown), ONE_SHOT)).collective == "unknown collective 15"

@@ -1,10 +1,13 @@
 """The package as a new user meets it: installed, imported, and copied from the manual."""
 
+import ast
+import dataclasses
 import inspect
 import re
 import shutil
 import subprocess
 import sys
+import textwrap
 import zipfile
 
 import pytest
@@ -63,13 +66,28 @@ print([name for name in set(sys.modules) - modules if name.startswith(("cuda", "
     assert run(sys.executable, "-c", script).strip() == "[]"
 
 
+@dataclasses.dataclass
+class Undocumented:
+    field: int
+
+
+def has_docstring(member):
+    """One that is written in the source."""
+    source = inspect.getsource(getattr(member, "fget", member))
+    return bool(ast.get_docstring(ast.parse(textwrap.dedent(source)).body[0]))
+
+
 def test_every_public_name_has_a_docstring():
     public = [getattr(module, name) for module in (symmcomm, symmcomm.nn) for name in module.__all__]
     for kind in [each for each in public if inspect.isclass(each)]:
         members = (getattr(kind, name) for name in vars(kind) if not name.startswith("_"))
         public += [member for member in members if inspect.isroutine(member) or isinstance(member, property)]
     assert len(public) > 25
-    assert [each for each in public if not each.__doc__] == []
+    assert [each for each in public if not has_docstring(each)] == []
+
+
+def test_a_dataclass_does_not_pass_on_the_docstring_that_python_gives_it():
+    assert Undocumented.__doc__ and not has_docstring(Undocumented)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

@@ -22,8 +22,9 @@ import torch.distributed as dist
 
 import symmcomm
 from symmcomm import _C
+from symmcomm._api.internal import pin_plan
 from symmcomm._cli.timing import Action, capture, repeat
-from symmcomm._cli.tune import kernel_routes, route_name
+from symmcomm._cli.tune import kernel_plans, plan_name
 from symmcomm._cli.workload import Workload
 from symmcomm._engines.cuda import driver
 from symmcomm._engines.cuda.compiler import Variant, compile_cuda
@@ -42,7 +43,7 @@ CALLS, ROUNDS = (2, 1) if SIMULATED else (50, 5)
 TIMEOUT_S = 10
 
 
-def empty_kernel() -> _C.Prepared:
+def empty_kernel() -> tuple[_C.Launcher, _C.Launches]:
     major, minor = torch.cuda.get_device_capability(DEVICE)
     variant = Variant("empty", "cuda", 0, 1, 32)
     binary = compile_cuda(Path(__file__).with_name("empty.cu"), variant, 10 * major + minor)
@@ -51,9 +52,8 @@ def empty_kernel() -> _C.Prepared:
         Path(folder, "empty.ptx").write_text(binary.ptx)  # what the virtual node runs
         module = call(cu.cuModuleLoad, bytes(Path(folder, "empty.cubin")))
         function = call(cu.cuModuleGetFunction, module, variant.function.encode())
-    return _C.Launcher(driver.primary_context(0), major >= 9).prepare(
-        int(function), 1, variant.threads, 0, b""
-    )
+    launcher = _C.Launcher(driver.primary_context(0), 0, major >= 9)
+    return launcher, launcher.prepare([(int(function), 1, variant.threads, 0, b"", b"")])
 
 
 class Ranks:
@@ -129,9 +129,12 @@ def rows_at(
         functools.partial(spare.copy_, each.source) for spare, each in zip(spares, workloads, strict=True)
     ]
     yield {"kernel": "device copy", "bytes": size, **ranks.latencies(copies)}
-    for route in kernel_routes("cuda"):
-        actions = [each.on_route(ours, route) for each, ours in zip(workloads, communicators, strict=True)]
-        row = {"kernel": route_name(route), "bytes": size, **ranks.latencies(actions)}
+    for plan in kernel_plans("cuda"):
+        actions = []
+        for each, ours in zip(workloads, communicators, strict=True):
+            pin_plan(ours, each.call, plan)
+            actions.append(each.on(ours, plan.algorithm.name))
+        row = {"kernel": plan_name(plan), "bytes": size, **ranks.latencies(actions)}
         row["wrong"] = ranks.count_wrong(workloads, actions)
         for communicator in communicators:
             communicator.check(wait=False)
@@ -145,16 +148,16 @@ def main() -> int:
     arguments = parser.parse_args()
     # Streams that share a hardware queue run one after the other, and ranks must run at once.
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    ranks, empty = Ranks(arguments.ranks), empty_kernel()
-    launches = [functools.partial(empty.run, 0, 0, stream.cuda_stream) for stream in ranks.streams]
+    ranks, (launcher, empty) = Ranks(arguments.ranks), empty_kernel()
+    launches = [functools.partial(launcher.run_aside, empty, stream.cuda_stream) for stream in ranks.streams]
     if code := max(ranks.each(lambda rank: launches[rank]())):
         raise driver.DriverError("launching the empty kernel", code)
     rows = [{"kernel": "empty kernel", "bytes": 0, **ranks.latencies(launches)}]
     result = {"label": LABEL, "simulated": SIMULATED, "ranks": ranks.world, "type": "bfloat16", "rows": rows}
     save(arguments.result, result)
     with ranks.communicators() as communicators:
-        assert communicators[0]._pipeline.gpu
-        result["largest_grid"] = communicators[0]._pipeline.gpu.geometry.max_blocks
+        engine: Any = communicators[0]._executor.engine
+        result["largest_grid"] = engine.geometry.max_blocks
         for size in SIZES:
             for row in rows_at(ranks, communicators, size):
                 rows.append(row)

@@ -8,17 +8,53 @@ import torch
 import torch.distributed as dist
 
 from .._base.causes import Cause
-from .._plan.collectives import Call
-from .._plan.defaults import Hardware
-from .._plan.planner import CallPlan, Policy
+from .._C import is_tracing
+from .._engines.cpu import cpu_name
+from .._plan.algorithms import ALGORITHMS, FALLBACK
+from .._plan.collectives import COLLECTIVES, Call
+from .._plan.defaults import ANY_SIZE, KIB, MIB, Hardware, Row, Table, default_table
+from .._plan.dtypes import KERNEL_DTYPES, KERNEL_OPS
+from .._plan.planner import CallPlan, Policy, plan_call, rows
+from .._plan.tuned import parse_table, save_table, table_path
+from .._runtime.fallback import Fallback
+from .._runtime.work import BackendWork, Work, join_works
 from .communicator import Communicator
-from .options import check_options
+from .distributed import Gateway
+from .options import check_options, resolve_group
+from .registry import forget_group, handle_of, resolve
 
 __all__ = [
-    *("ALGORITHMS", "ANY_SIZE", "COLLECTIVES", "FALLBACK", "KERNEL_DTYPES", "KERNEL_OPS", "KIB", "MIB"),
-    *("BackendWork", "Call", "CallPlan", "Fallback", "Gateway", "Hardware", "Policy", "Row", "Table"),
-    *("cpu_name", "default_table", "forget_group", "handle_of", "is_tracing", "join_works", "parse_table"),
-    *("plan_call", "resolve", "resolve_group", "rows", "save_table", "table_path"),
+    "ALGORITHMS",
+    "ANY_SIZE",
+    "COLLECTIVES",
+    "FALLBACK",
+    "KERNEL_DTYPES",
+    "KERNEL_OPS",
+    "KIB",
+    "MIB",
+    "BackendWork",
+    "Call",
+    "CallPlan",
+    "Fallback",
+    "Gateway",
+    "Hardware",
+    "Policy",
+    "Row",
+    "Table",
+    "Work",
+    "cpu_name",
+    "default_table",
+    "forget_group",
+    "handle_of",
+    "is_tracing",
+    "join_works",
+    "parse_table",
+    "plan_call",
+    "resolve",
+    "resolve_group",
+    "rows",
+    "save_table",
+    "table_path",
 ]
 
 

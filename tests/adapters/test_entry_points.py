@@ -6,8 +6,8 @@ from importlib import metadata
 
 import pytest
 
-from symmcomm._integrations.servers import vllm_plugin
 from symmcomm._integrations.servers.host import changed_hook, unknown_gpus
+from symmcomm._integrations.vllm import plugin as vllm_plugin
 
 GROUPS = {"vllm": "vllm.platform_plugins", "sglang": "sglang.srt.plugins"}
 

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from symmcomm._dispatch.stored import table_path
-from symmcomm._dispatch.table import Hardware
 
 from symmcomm._engines.cpu import cpu_name
+from symmcomm._plan.defaults import Hardware
+from symmcomm._plan.tuned import table_path
 
 ON_TWO_GPUS = "doctor --json --device cuda --backend gloo -g 2"
 # The fault: the severity, where it is, and words of its cause.

@@ -5,8 +5,9 @@ import logging
 from pathlib import Path
 
 import pytest
-from symmcomm._dispatch.stored import load_table, save_table, table_path
-from symmcomm._dispatch.table import ANY_SIZE, Hardware, Row, default_table
+
+from symmcomm._plan.defaults import ANY_SIZE, Hardware, Row, default_table
+from symmcomm._plan.tuned import load_table, save_table, table_path
 
 HARDWARE = Hardware("Example GPU", 90, "nvlink", 4)
 STORED = (Path(__file__).parent / "data" / "tuning-v1.json").read_text()

@@ -4,22 +4,28 @@ import json
 
 import pytest
 import torch
-from symmcomm._dispatch.calls import Call
-from symmcomm._dispatch.choose import Policy, Route, choose
-from symmcomm._dispatch.stored import parse_table
-from symmcomm._dispatch.table import KIB, MIB, Hardware, default_table
 
-from symmcomm._cli.tune import FALLBACK, build_table
+from symmcomm._cli.tune import FALLING_BACK, build_table
+from symmcomm._plan.algorithms import ONE_SHOT, PUSH_ONE_SHOT, TWO_SHOT
+from symmcomm._plan.collectives import ALL_REDUCE, Call
+from symmcomm._plan.defaults import KIB, MIB, Hardware, default_table
+from symmcomm._plan.planner import CallPlan, Policy, plan_call
+from symmcomm._plan.tuned import parse_table
 
 DEFAULTS = default_table(Hardware("GPU", 90, "nvlink", 8))
-PUSH, ONE, TWO = Route("push_one_shot", "triton"), Route("one_shot", "cuda", 8), Route("two_shot", "cuda", 32)
+PUSH, ONE, TWO = (
+    CallPlan(PUSH_ONE_SHOT, "triton"),
+    CallPlan(ONE_SHOT, "cuda", 8),
+    CallPlan(TWO_SHOT, "cuda", 32),
+)
 
 
 def chooser(timings):
     policy = Policy(8, build_table(timings, DEFAULTS) + DEFAULTS)
 
     def chosen(size, dtype=torch.bfloat16):
-        return choose(policy, Call("all_reduce", dtype, size // dtype.itemsize))._replace(reason="")
+        plan = plan_call(policy, Call(ALL_REDUCE, dtype, size // dtype.itemsize))
+        return FALLING_BACK if plan.falls_back else plan._replace(reason="")
 
     return chosen
 
@@ -27,19 +33,19 @@ def chooser(timings):
 def test_each_winner_serves_up_to_halfway_to_the_next_size():
     chosen = chooser(
         {
-            KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLBACK: 9},
-            4 * KIB: {PUSH: 5, ONE: 6, TWO: 4, FALLBACK: 9},
-            16 * KIB: {PUSH: 20, ONE: 20, TWO: 12, FALLBACK: 9},
+            KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLING_BACK: 9},
+            4 * KIB: {PUSH: 5, ONE: 6, TWO: 4, FALLING_BACK: 9},
+            16 * KIB: {PUSH: 20, ONE: 20, TWO: 12, FALLING_BACK: 9},
         }
     )
     assert [chosen(size) for size in (2, 2 * KIB)] == [PUSH, PUSH]
     assert [chosen(size) for size in (2 * KIB + 2, 8 * KIB)] == [TWO, TWO]
-    assert chosen(8 * KIB + 2) == chosen(16 * KIB) == FALLBACK
+    assert chosen(8 * KIB + 2) == chosen(16 * KIB) == FALLING_BACK
 
 
 def test_types_that_push_cannot_take_get_the_best_of_the_rest():
     chosen = chooser(
-        {KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLBACK: 9}, MIB: {PUSH: 9, ONE: 9, TWO: 9, FALLBACK: 5}}
+        {KIB: {PUSH: 1, ONE: 2, TWO: 3, FALLING_BACK: 9}, MIB: {PUSH: 9, ONE: 9, TWO: 9, FALLING_BACK: 5}}
     )
     assert chosen(KIB, torch.int32) == ONE
 
@@ -50,8 +56,8 @@ def test_noise_does_not_split_a_range():
 
 
 def test_sizes_outside_the_sweep_keep_the_defaults():
-    chosen = chooser({MIB: {TWO: 2, FALLBACK: 1}})
-    found = [chosen(size).algorithm for size in (KIB, MIB - 2, MIB, MIB + 2)]
+    chosen = chooser({MIB: {TWO: 2, FALLING_BACK: 1}})
+    found = [chosen(size).algorithm.name for size in (KIB, MIB - 2, MIB, MIB + 2)]
     assert found == ["push_one_shot", "push_two_shot", "fallback", "push_two_shot"]
 
 

@@ -42,7 +42,7 @@ def test_exact(pool, kind, kernels, name):
 
 
 def counted(rank):
-    communicator(rank, "auto")
+    batch(rank, "auto", MIXED)  # a kernel's first call tests it too
     before = sum(faults.counters().launches.values())
     batch(rank, "auto", MIXED)
     return sum(faults.counters().launches.values()) - before

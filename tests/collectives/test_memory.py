@@ -9,7 +9,7 @@ from tests.virtual_node import faults
 
 def workspace(rank):
     with rank.communicator() as comm:
-        return comm._pipeline.gpu.geometry.workspace_bytes
+        return comm._executor.engine.geometry.workspace_bytes
 
 
 @pytest.mark.gpu
@@ -57,5 +57,6 @@ def past_2_gib(rank):
     assert int(tensor.count_nonzero()) == 7
 
 
+@pytest.mark.slow
 def test_offsets_past_2_gib(fresh, kind):
     fresh(kind, 2).run(past_2_gib)

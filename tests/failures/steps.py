@@ -76,7 +76,7 @@ def close(rank):
 
 
 def control(rank):
-    return rank.kept["comm"]._pipeline.monitor.control
+    return rank.kept["comm"]._executor.watchdog.control
 
 
 def await_entry(rank, peers):

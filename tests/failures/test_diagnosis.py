@@ -5,20 +5,25 @@ import random
 
 import pytest
 import torch
-from symmcomm._dispatch.calls import KERNEL_DTYPES, KERNEL_OPS, Call
 
 from symmcomm import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
 from symmcomm._health.control import Control, Record
 from symmcomm._health.diagnosis import Context, Verdict, diagnose
+from symmcomm._plan.algorithms import FALLBACK, ONE_SHOT, TWO_SHOT
+from symmcomm._plan.collectives import ALL_REDUCE, Call
+from symmcomm._plan.dtypes import KERNEL_DTYPES, KERNEL_OPS
+from symmcomm._plan.signature import signature
 from symmcomm.kernels import layout
 
 TIMEOUT, MISMATCH, STOPPED = layout.FAULT_TIMEOUT, layout.FAULT_MISMATCH, layout.FAULT_STOPPED
-USUAL = Call("all_reduce", torch.bfloat16, 4096).signature("one_shot")
-OTHER = Call("all_reduce", torch.bfloat16, 8).signature("one_shot")
+USUAL = signature(Call(ALL_REDUCE, torch.bfloat16, 4096), ONE_SHOT)
+OTHER = signature(Call(ALL_REDUCE, torch.bfloat16, 8), ONE_SHOT)
 
 
-def inside(call, fault=None, missing=(), signature=USUAL):
-    return Record(call, signature, call - 1, faults=frozenset({fault} - {None}), missing=frozenset(missing))
+def inside(call, fault=None, missing=(), word=USUAL):
+    return Record(
+        call, word, call - 1, timeout=30.0, faults=frozenset({fault} - {None}), missing=frozenset(missing)
+    )
 
 
 def after(call, **fields):
@@ -26,7 +31,7 @@ def after(call, **fields):
 
 
 def judge(*records, dead=()):
-    return diagnose(records, set(dead), Context([30] * len(records)))
+    return diagnose(records, set(dead), Context())
 
 
 def test_the_wording():
@@ -94,13 +99,11 @@ def test_culprits(case):
 def test_the_largest_verdict_fits_the_control_block_and_the_first_wins():
     rng, world = random.Random(0), layout.MAX_CPU_RANKS
 
-    def signature():
-        call = Call(
-            "all_reduce", rng.choice([*KERNEL_DTYPES]), rng.getrandbits(36), rng.choice([*KERNEL_OPS])
-        )
-        return call.signature(rng.choice(["one_shot", "two_shot", "fallback"]))
+    def any_call():
+        call = Call(ALL_REDUCE, rng.choice([*KERNEL_DTYPES]), rng.getrandbits(36), rng.choice([*KERNEL_OPS]))
+        return signature(call, rng.choice([ONE_SHOT, TWO_SHOT, FALLBACK]))
 
-    verdict = judge(*(inside(2**40, MISMATCH, signature=signature()) for _ in range(world)))
+    verdict = judge(*(inside(2**40, MISMATCH, word=any_call()) for _ in range(world)))
     control = Control(-1, world - 1, world)
     assert Verdict.decode(control.propose(verdict.encode())) == verdict
     control.rank = 0

@@ -10,11 +10,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from symmcomm._engines.fallback import Fallback
-from symmcomm._pipeline import Job
 
 import symmcomm
 from symmcomm import AbortedError, PeerLostError
+from symmcomm._runtime.fallback import Fallback
+from symmcomm._runtime.queue import Task
+from symmcomm._runtime.work import Completion
 from tests.failures import steps
 from tests.failures.steps import COUNT, agreed
 from tests.reference import assert_same_bits, inputs, reduce
@@ -112,11 +113,9 @@ def test_the_gpu_fallback_completes_only_with_its_data(pool, observer):
 
 def begin_without_the_dependency(rank, algorithm):
     if rank.kind == "cuda":
-        from symmcomm._engines.cuda.completion import Completion
-
         mock.patch.object(Completion, "_reached", lambda self: True).start()
     else:
-        mock.patch.object(Job, "finish", lambda self, seconds: True).start()
+        mock.patch.object(Task, "finish", lambda self, seconds: True).start()
     begin(rank, algorithm, "callback")
     with pytest.raises(AssertionError, match="unfinished sum"):
         check_seen(rank)

@@ -11,10 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from symmcomm._rendezvous import meet, mesh
 
 import symmcomm
 from symmcomm import CollectiveError, CollectiveTimeoutError, PeerLostError
+from symmcomm._setup import sockets
+from symmcomm._setup import steps as bootstrap
 from tests.failures import resources, steps
 from tests.failures.steps import ON_NODE, agreed, others
 from tests.reference import check_all_reduce
@@ -47,7 +48,7 @@ def one(reasons):
 
 
 def list_steps(rank):
-    with mock.patch.object(meet, "tally", side_effect=meet.tally) as tally:
+    with mock.patch.object(bootstrap, "tally", side_effect=bootstrap.tally) as tally:
         steps.connect(rank)
     steps.close(rank)
     return [call.args[0] for call in tally.call_args_list]
@@ -56,14 +57,14 @@ def list_steps(rank):
 @contextlib.contextmanager
 def at_step(index, action):
     """Runs `action` in place of this rank's part of that step."""
-    attempt, actions = meet.attempt, iter([None] * index + [action])
-    with mock.patch.object(meet, "attempt", lambda usual: attempt(next(actions, None) or usual)):
+    attempt, actions = bootstrap.attempt, iter([None] * index + [action])
+    with mock.patch.object(bootstrap, "attempt", lambda usual: attempt(next(actions, None) or usual)):
         yield
 
 
 def fail_a_step(rank, index, culprit):
     # Its peers would wait out the self-test's deadline, which the real self-test spares them.
-    with mock.patch.object(meet.self_test, "DEADLINE_S", 0.05), contextlib.ExitStack() as stack:
+    with mock.patch.object(bootstrap.self_test, "DEADLINE_S", 0.05), contextlib.ExitStack() as stack:
         if rank.rank == culprit:
             stack.enter_context(at_step(index, mock.Mock(side_effect=OSError("it broke"))))
         return fall_back(rank)
@@ -86,7 +87,7 @@ def die_at_step(rank, index):
 
 
 def refused_soon(rank):
-    with mock.patch.object(meet.self_test, "DEADLINE_S", 0.05):
+    with mock.patch.object(bootstrap.self_test, "DEADLINE_S", 0.05):
         return refused(rank)
 
 
@@ -119,7 +120,7 @@ def test_a_rank_never_arrives(fresh, kind):
 def differ(rank, name, value, with_fallback):
     options = {name: value} if rank.rank == 1 and name != "version" else {}
     version = value if rank.rank == 1 and name == "version" else symmcomm.__version__
-    with mock.patch.object(meet, "__version__", version):
+    with mock.patch.object(bootstrap, "__version__", version):
         return fall_back(rank, **options) if with_fallback else refused(rank, **options)
 
 
@@ -191,7 +192,7 @@ def fast_path(rank, device=None):
         work = comm.all_reduce(torch.ones(8, device=device), async_op=True)
         assert work.get_future().then(lambda future: future.value()[0].sum().item()).wait() == 8 * rank.world
         assert torch.cuda.current_device() == current
-        return comm._pipeline.gpu.describe()["uuid"]
+        return comm._executor.engine.describe()["uuid"]
 
 
 def gpu_uuids(rank):
@@ -263,7 +264,7 @@ def test_a_home_that_cannot_be_written(fresh, kind, tmp_path):
 
 
 def smallest_set_of_kernels(rank):
-    with mock.patch("symmcomm._dispatch.choose.PUSH_DTYPES", (torch.float32,)):
+    with mock.patch("symmcomm._setup.self_test.COMMON_FLOATS", (torch.float32,)):
         rank.join_group()
         steps.connect(rank, fallback=dist.group.WORLD, max_bytes=1 << 16)
     assert rank.kept["comm"].plan(torch.ones(8, device=rank.device)).algorithm != "fallback"
@@ -271,14 +272,14 @@ def smallest_set_of_kernels(rank):
 
 
 def announce_the_socket(rank):
-    listen = mesh.Mesh.listen
+    listen = sockets.Mesh.listen
 
     def announce(self):
         invitation = listen(self)
         rank.store("name").set("name", invitation["name"])  # any local process can read it in /proc
         return invitation
 
-    with mock.patch.object(mesh.Mesh, "listen", announce):
+    with mock.patch.object(sockets.Mesh, "listen", announce):
         steps.connect(rank)
 
 
@@ -307,7 +308,7 @@ def test_a_stranger_gets_nothing_and_stalls_nothing(fresh):
     (name,) = ranks.run_on([1], socket_name)
     strangers = [visit(name) for _ in range(200)]
     strangers += [visit(name, greeting) for greeting in (b"1", b"0" * 64 + b" 1", os.urandom(4096))]
-    strangers += [visit(name, own_name=mesh._proof(os.urandom(32).hex(), 1))]
+    strangers += [visit(name, own_name=sockets._proof(os.urandom(32).hex(), 1))]
     over = threading.Event()
 
     def keep_visiting():

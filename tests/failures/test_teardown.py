@@ -5,14 +5,14 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from unittest import mock
 
 import pytest
 import torch
 
-from symmcomm import AbortedError, PeerLostError, _pipeline
+from symmcomm import AbortedError, PeerLostError
+from symmcomm._runtime import lifetime
 from tests.failures import resources, steps
 from tests.failures.steps import CPU_PATHS, FEW_GPU_PATHS, GPU_PATHS, ON_NODE, agreed, over
 from tests.rank_process import Rank
@@ -21,18 +21,27 @@ from tests.virtual_node import faults
 
 
 def call_and_exit(rank):
-    _pipeline._GRACE_S = steps.PATIENCE_S
-    rank.kept["comm"].all_reduce(steps.ones(rank), algorithm="two_shot", async_op=True)
+    comm = rank.kept["comm"]
+    comm.all_reduce(steps.ones(rank), algorithm="two_shot", async_op=True)
+
+    def announce():
+        steps.until(lambda: comm._executor.table.closed)
+        rank.store("exit").set("begun", "")
+
+    threading.Thread(target=announce, daemon=True).start()
     sys.exit()
 
 
 def finish_slowly(rank):
-    comm = rank.kept["comm"]
-    steps.await_entry(rank, [0])
-    time.sleep(0.3)
-    assert (comm.all_reduce(steps.ones(rank), algorithm="two_shot") == 2).all()
-    steps.until(lambda: steps.control(rank).record(0).left)
-    time.sleep(0.3)  # for a watchdog that would wrongly call this a death
+    steps.until(lambda: rank.store("exit").check(["begun"]))
+    assert (rank.kept["comm"].all_reduce(steps.ones(rank), algorithm="two_shot") == 2).all()
+
+
+def see_no_death(rank):
+    """The peer's process is gone. Two more rounds of the watchdog include a whole one that has seen that."""
+    comm, rounds = rank.kept["comm"], []
+    comm._executor.watchdog.duties.append(lambda: rounds.append(None))
+    steps.until(lambda: len(rounds) > 2 or comm.check(wait=False))
     comm.check()
 
 
@@ -42,6 +51,7 @@ def test_a_fast_rank_exits_without_closing_while_a_slow_one_finishes(fresh, kind
     ranks.start([0], call_and_exit)
     ranks.run_on([1], finish_slowly)
     ranks.wait_for_exit(0)
+    ranks.run_on([1], see_no_death)
     error = agreed(ranks.run_on([1], steps.failing_call), PeerLostError, [0])
     assert "rank 0 had closed its communicator or exited (last call #1)" in str(error)
 
@@ -67,30 +77,37 @@ def test_a_multiprocessing_child_leaves_in_good_order(fresh):
     assert "rank 1 had closed its communicator" in str(fresh("cpu", 1).run(with_a_multiprocessing_child)[0])
 
 
+def close_in_a_hurry(comm, **limits):
+    """While an exception unwinds, calls get only a short grace."""
+    with mock.patch.multiple(lifetime, _GRACE_S=0.05, **limits), pytest.raises(LookupError), comm:
+        raise LookupError
+
+
 def close_with_a_call_waiting(rank, how):
     comm, tensor = rank.kept["comm"], steps.ones(rank)
     work = comm.all_reduce(tensor, async_op=True)
     future = work.get_future()
 
     def when_closing(action, *args):
-        threading.Thread(target=lambda: (steps.until(lambda: comm._pipeline.closed), action(*args))).start()
+        closing = comm._executor.table
+        threading.Thread(target=lambda: (steps.until(lambda: closing.closed), action(*args))).start()
 
-    with mock.patch.object(_pipeline, "_GRACE_S", 0.05 if how == "grace" else steps.FOREVER_S):
-        if how == "ctrl-c":
-            drain, main = comm._pipeline._drain, threading.get_ident()
+    if how == "ctrl-c":
+        drain, main = comm._lifetime._drain, threading.get_ident()
 
-            def drain_interrupted(seconds):
-                comm._pipeline._drain = drain
-                when_closing(signal.pthread_kill, main, signal.SIGINT)
-                return drain(seconds)
+        def drain_interrupted(*args):
+            comm._lifetime._drain = drain
+            when_closing(signal.pthread_kill, main, signal.SIGINT)
+            return drain(*args)
 
-            comm._pipeline._drain = drain_interrupted
-            with pytest.raises(KeyboardInterrupt):
-                comm.close()
-        else:
-            if how == "abort":
-                when_closing(comm.abort)
+        comm._lifetime._drain = drain_interrupted
+        with pytest.raises(KeyboardInterrupt):
             comm.close()
+    elif how == "abort":
+        when_closing(comm.abort)
+        comm.close()
+    else:
+        close_in_a_hurry(comm)
     errors = [steps.caught(work.wait), steps.caught(future.wait)]
     assert tensor.isnan().all()
     comm.close()
@@ -113,8 +130,7 @@ def close_under_a_blocked_thread(rank):
     thread = threading.Thread(target=lambda: errors.append(steps.failing_call(rank)))
     thread.start()
     steps.until(lambda: steps.control(rank).record(0).call > steps.control(rank).record(1).call)
-    with mock.patch.object(_pipeline, "_GRACE_S", 0.05):
-        rank.kept["comm"].close()
+    close_in_a_hurry(rank.kept["comm"])
     thread.join()
     return errors
 
@@ -131,11 +147,12 @@ def race_abort_with_close(rank):
         steps.connect(rank)
         comm, failures, closed = rank.kept["comm"], [], threading.Event()
 
-        def abort(comm=comm, failures=failures, closed=closed, pause=cycle % 10 * 3e-5):
-            time.sleep(pause)
+        def abort(comm=comm, failures=failures, closed=closed, wait=cycle % 2):
+            while wait and not comm._executor.table.closed:  # every other time, close has the lead
+                pass
             try:
                 while not closed.is_set():
-                    comm._pipeline.monitor.failure()
+                    comm._executor.watchdog.failure()
                     comm.abort()
             except Exception as error:
                 failures.append(error)
@@ -176,9 +193,10 @@ def cycles(rank, count):
     return resources.everything(rank)
 
 
-def test_200_cycles_stay_level(fresh, kind):
+@pytest.mark.parametrize("count", [10, pytest.param(200, marks=pytest.mark.slow)])
+def test_cycles_stay_level(fresh, kind, count):
     ranks = fresh(kind, 2)
-    assert ranks.run(cycles, 2) == ranks.run(cycles, 200)
+    assert ranks.run(cycles, 2) == ranks.run(cycles, count)
 
 
 def fork_a_child(rank, linger):
@@ -195,10 +213,10 @@ def fork_a_child(rank, linger):
             comm.all_reduce(tensor)
         comm.abort()
         comm.close()
-        _pipeline._close_all()
+        lifetime._close_all()
         os.write(tell, b"ok")
         if linger:
-            time.sleep(steps.PATIENCE_S * 2)
+            signal.pause()  # until the test kills it
     except BaseException:
         traceback.print_exc()
     finally:
@@ -243,8 +261,7 @@ def close_during_a_replay(rank):
     with torch.cuda.stream(torch.cuda.Stream()):
         caller.issue()
     steps.until(lambda: steps.control(rank).record(0).call > steps.control(rank).record(1).call)
-    with mock.patch.object(_pipeline, "_GRACE_S", 0.05), mock.patch.object(_pipeline, "_STOP_S", 0.3):
-        caller.comm.close()
+    close_in_a_hurry(caller.comm, _STOP_S=0.3)
     torch.cuda.synchronize()
     assert caller.out.isnan().all()
 
@@ -264,11 +281,8 @@ def close_a_stalled_gpu(rank):
     torch.cuda.synchronize()
     faults.stall()
     work = comm.all_reduce(tensor, async_op=True)
-    with (
-        mock.patch.multiple(_pipeline, _GRACE_S=0.05, _STOP_S=0.05),
-        mock.patch.object(engine, "_POISON_S", 0.05),
-    ):
-        comm.close()
+    with mock.patch.object(engine, "_POISON_S", 0.05):
+        close_in_a_hurry(comm, _STOP_S=0.05)
     faults.resume()
     assert tensor.isnan().all()  # and the node would refuse a kernel that touched freed memory
     return steps.caught(work.wait)

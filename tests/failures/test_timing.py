@@ -3,9 +3,9 @@
 import itertools
 import os
 import random
-import resource
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -59,15 +59,19 @@ def test_size_and_algorithm_change_at_every_call(pool, kind, kernels):
 
 def pause_a_reader(rank, kernels):
     """Rank 1's GPU keeps stopping in mid-kernel, while the others run as far ahead as they can."""
-    comm, over = shared(rank, kernels), threading.Event()
+    comm, over, pauses = shared(rank, kernels), threading.Event(), []
 
     def pause():
-        for stores in itertools.cycle([1, 3, 5, 40, 700]):
-            faults.stall(after_peer_stores=stores)
+        for stores in itertools.cycle([3, 5, 40, 700, 1]):
             steps.until(lambda: faults.is_stalled() or over.is_set())
-            if over.wait(0.004):
+            if over.is_set():
                 return faults.resume()
+            pauses.append(stores)
+            over.wait(0.004)
+            faults.stall(after_peer_stores=stores)
 
+    if rank.rank == 1:
+        faults.stall(after_peer_stores=1)
     thread = threading.Thread(target=pause if rank.rank == 1 else None)
     thread.start()
     try:
@@ -75,11 +79,12 @@ def pause_a_reader(rank, kernels):
     finally:
         over.set()
         thread.join()
+    return len(pauses)
 
 
 @pytest.mark.parametrize("kernels", [pytest.param(name, marks=ON_NODE) for name in ("triton", "cuda")])
 def test_a_reader_pauses_while_others_run_ahead(pool, kernels):
-    pool("cuda", 3).run(pause_a_reader, kernels)
+    assert pool("cuda", 3).run(pause_a_reader, kernels)[1] >= 5  # so at each of its five places
 
 
 def skip_ahead(rank, kernels, target):
@@ -91,9 +96,14 @@ def skip_ahead(rank, kernels, target):
     else:
         from symmcomm._engines.cuda.driver import call, cu
 
+        for algorithm in algorithms(kernels):  # a kernel's first call tests it too, which takes numbers
+            check_all_reduce(comm, 8, torch.bfloat16, algorithm=algorithm)
         sequence = torch.tensor([start << layout.SEQUENCE_CALL_SHIFT])
         call(
-            cu.cuMemcpyHtoD, comm._pipeline.gpu.geometry.state + layout.STATE_SEQUENCE, sequence.data_ptr(), 8
+            cu.cuMemcpyHtoD,
+            comm._executor.engine.geometry.state + layout.STATE_SEQUENCE,
+            sequence.data_ptr(),
+            8,
         )
         torch.cuda.synchronize()
     ever_changing_calls(rank, comm, kernels, 14, lag=0.003)
@@ -241,18 +251,29 @@ def crowded_calls(rank, core, count):
     os.sched_setaffinity(0, {core})
     steps.connect(rank)
     comm, tensor = rank.kept["comm"], torch.ones(64, device=rank.device)
-    before = resource.getrusage(resource.RUSAGE_SELF)
     for _ in range(count):
         comm.all_reduce(tensor, "max")
     check_all_reduce(comm, steps.COUNT)
-    after = resource.getrusage(resource.RUSAGE_SELF)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def sleeps(pid):
+    """How often the process's main thread has given up its core of its own accord."""
+    return int(Path(f"/proc/{pid}/status").read_text().split("\nvoluntary_ctxt_switches:")[1].split()[0])
+
+
+def one_more_call(rank):
+    check_all_reduce(rank.kept["comm"], 8)
 
 
 def test_four_ranks_on_one_core_give_way(fresh):
-    """A rank that spun until the scheduler took its core would burn a time slice, a millisecond, per call."""
-    count = 3000
-    assert max(fresh("cpu", 4).run(crowded_calls, min(os.sched_getaffinity(0)), count)) < count * 0.5e-3
+    ranks = fresh("cpu", 4)
+    ranks.run(crowded_calls, min(os.sched_getaffinity(0)), 3000)
+    ranks.start([0], one_more_call)
+    ranks.run_on([1], steps.await_entry, [0])
+    before = sleeps(ranks.pids[0])
+    steps.until(lambda: sleeps(ranks.pids[0]) > before + 20)  # a rank that only spun would never get there
+    ranks.run_on([1, 2, 3], one_more_call)
+    ranks.finish([0])
 
 
 @pytest.mark.gpu

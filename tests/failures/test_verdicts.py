@@ -311,7 +311,7 @@ def interrupt_between_two_dtypes(rank):
     batch = [torch.ones(8, dtype=dtype, device=rank.device) for dtype in (torch.float32, torch.float16)]
     if rank.rank == 0:
         return steps.caught(lambda: (comm.all_reduce_coalesced(batch), comm.check()))
-    run, calls = comm._pipeline.engine.run, []
+    run, calls = comm._executor._perform, []
 
     def run_once(*args):
         if calls:
@@ -319,7 +319,7 @@ def interrupt_between_two_dtypes(rank):
         calls.append(args)
         return run(*args)
 
-    comm._pipeline.engine.run = run_once
+    comm._executor._perform = run_once
     with pytest.raises(KeyboardInterrupt):
         comm.all_reduce_coalesced(batch)
     assert all(tensor.isnan().all() for tensor in batch)

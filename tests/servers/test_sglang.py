@@ -131,13 +131,15 @@ def _load_plugins(rank):
     from sglang.srt.plugins import HookRegistry, load_plugins
 
     load_plugins()
-    ours = {name.rpartition(".")[2] for name in sys.modules if "_integrations.servers." in name}
+    ours = {name.rpartition(".")[2] for name in sys.modules if name.startswith("symmcomm._integrations.")}
     return dict(HookRegistry._hooks), ours, lines
 
 
 def test_nothing_changes_without_the_variable(fresh):
     alone = fresh("cuda", 1, lambda rank: {"SYMMCOMM_SGLANG": ""})
-    assert alone.run(_load_plugins) == [({}, {"sglang_plugin", "host"}, [])]
+    assert alone.run(_load_plugins) == [
+        ({}, {"sglang", "plugin", "servers", "host", *contract.ON_IMPORT}, [])
+    ]
 
 
 def _load_after_a_rename(rank):

@@ -79,8 +79,8 @@ def test_the_compiler_routes_the_fused_norm_to_us(ranks):
 
 
 def _what_the_pass_leaves(rank):
-    from symmcomm._integrations.servers.vllm_fusion import FusionPass
-    from symmcomm._integrations.servers.vllm_op import all_reduce_rmsnorm
+    from symmcomm._integrations.vllm.fusion import FusionPass
+    from symmcomm._integrations.vllm.op import all_reduce_rmsnorm
     from torch.fx.experimental.proxy_tensor import make_fx
     from vllm.compilation.passes.inductor_pass import pass_context
     from vllm.config.utils import Range
@@ -196,10 +196,12 @@ def _without_opt_in(rank):
     lines = contract.record_lines("vllm")
     from vllm.platforms import current_platform
 
-    ours = {name.rpartition(".")[2] for name in sys.modules if "_integrations.servers." in name}
+    ours = {name.rpartition(".")[2] for name in sys.modules if name.startswith("symmcomm._integrations.")}
     return type(current_platform).__module__.split(".")[0], ours, lines
 
 
 def test_nothing_changes_without_the_variable(fresh):
     alone = fresh("cuda", 1, lambda rank: {"SYMMCOMM_VLLM": ""})
-    assert alone.run(_without_opt_in) == [("vllm", {"vllm_plugin", "host"}, [])]
+    assert alone.run(_without_opt_in) == [
+        ("vllm", {"vllm", "plugin", "servers", "host", *contract.ON_IMPORT}, [])
+    ]

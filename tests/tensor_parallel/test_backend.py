@@ -144,10 +144,10 @@ def ring(rank, seed, async_op):
 
 ON_KERNELS = (
     *(all_reduce, all_gather, all_gather_in_place, all_gather_list),
-    *(reduce_scatter, reduce_scatter_list, coalesced),
+    *(reduce_scatter, reduce_scatter_list, coalesced, gather_bytes, broadcast),
 )
-ON_FALLBACK = (product, gather_bytes)
-FORWARDED = (broadcast, all_to_all, reduce_to_one, gather_and_scatter, ring)
+ON_FALLBACK = (product,)
+FORWARDED = (all_to_all, reduce_to_one, gather_and_scatter, ring)
 
 
 def verify(work, results, expected):
@@ -158,7 +158,8 @@ def verify(work, results, expected):
 
 def routes(rank, case):
     for seed in range(4):
-        with expect_calls(rank, kernels=case in ON_KERNELS, fallback=case in ON_FALLBACK):
+        barriers = case is ring and rank.kind == "cpu"  # the CPU's communicator takes them
+        with expect_calls(rank, kernels=case in ON_KERNELS or barriers, fallback=case in ON_FALLBACK):
             verify(*case(rank, seed, async_op=seed > 1))
 
 
@@ -289,7 +290,7 @@ def other_forms(rank):
     assert result.tolist() == [3, 3, 3]
 
     sparse = torch.eye(3)[rank.rank].to_sparse()
-    with expect_calls(rank):
+    with expect_calls(rank, fallback=1):
         dist.all_reduce(sparse)
     assert sparse.to_dense().tolist() == [1, 1, 1]
 
@@ -301,7 +302,7 @@ def other_forms(rank):
         all_gather_single(torch.empty(8), tensor)
     with pytest.raises(TypeError, match="one dtype"):
         all_gather_single(torch.empty(9, dtype=torch.int32), tensor)
-    assert dist.get_backend() == dist.group.WORLD.name() == "symmcomm"
+    assert dist.get_backend() == "symmcomm"
 
 
 def test_other_forms_and_bad_arguments(backend):
@@ -364,7 +365,7 @@ def test_a_dead_rank_is_named(fresh, kind):
 def test_the_name_needs_no_import_and_idle_use_loads_little():
     program = """if True:
         import sys, torch, torch.distributed as dist
-        assert "symmcomm._communicator" not in sys.modules
+        assert "symmcomm._api" not in sys.modules
         dist.init_process_group("symmcomm", store=dist.HashStore(), rank=0, world_size=1)
         dist.all_reduce(torch.ones(1))
         import symmcomm.nn

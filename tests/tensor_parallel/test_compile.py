@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from symmcomm._integrations.ops import handle_of
 
 import symmcomm
+from symmcomm._api.internal import handle_of
 from tests.reference import assert_same_bits, inputs
 from tests.tensor_parallel import block
 from tests.tensor_parallel.helpers import expect_calls, real_gpus

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ... import Communicator
-from ..._api.internal import BackendWork, Gateway, forget_group, join_works
+from ..._api.internal import Gateway, Work, forget_group, join_works
 from .native import register_all
 from .work import Other, Ours
 
@@ -64,7 +64,7 @@ class Collectives:
     def _hand_out(self, work: Any) -> Any:
         if work is None or work is True:
             return None
-        if type(work) is BackendWork.__base__:
+        if type(work) is Work:
             work.__class__ = Ours
         elif not isinstance(work, Ours | Other):
             work = Other(work)

@@ -1,6 +1,7 @@
 #include <set>
 
 #include "capture.h"
+#include "faults.h"
 
 struct CUevent_st {
     CUcontext context;
@@ -54,7 +55,7 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
         require(known_event(event)->context == stream->context, CUDA_ERROR_INVALID_HANDLE,
                 "the event and the stream belong to different contexts");
         event->point = stream->capture ? capture_point(stream) : CapturePoint{};
-        if (stream->capture) return;
+        if (stream->capture || faults_of(stream->context->index).skip_launches) return;
         auto time = event->time = std::make_shared<uint64_t>();
         event->marker = enqueue(stream, {[time] { *time = now_ns(); }, {}, false});
     });
