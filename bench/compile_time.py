@@ -13,15 +13,14 @@ import sys
 import tempfile
 import time
 
-from symmcomm._dispatch.choose import Policy
-from symmcomm._dispatch.table import Hardware, default_table
-from symmcomm._rendezvous import self_test
-
 from symmcomm._cli.processes import run_forked
 from symmcomm._engines.cuda import launches
 from symmcomm._engines.cuda.cache import cached_kernel
 from symmcomm._engines.cuda.compiler import Variant
 from symmcomm._engines.cuda.workspace import _DEFAULT_BYTES
+from symmcomm._plan.defaults import Hardware, default_table
+from symmcomm._plan.planner import Policy
+from symmcomm._setup import self_test
 
 COLD_LIMIT_S, CACHED_LIMIT_S = 10.0, 0.5
 
@@ -29,16 +28,10 @@ COLD_LIMIT_S, CACHED_LIMIT_S = 10.0, 0.5
 def variants(world: int, arch: int, kernels: str) -> list[Variant]:
     region = launches.region_bytes(_DEFAULT_BYTES, world)
     geometry = launches.Geometry(0, world, 0, _DEFAULT_BYTES, region, 0, 0, 1)
-    table = default_table(Hardware("", arch, "nvlink", world))
-    policy = Policy(world, table, kernels, push_one_shot_bytes=launches.capacity(geometry, "push_one_shot"))
-    return [
-        *(
-            launches.variant(world, route.algorithm, route.kernels, dtype)
-            for dtype, route in self_test.routes(policy)
-        ),
-        launches.handshake(geometry, 0).variant,
-        launches.poison(geometry).variant,
-    ]
+    policy = Policy(world, default_table(Hardware("", arch, "nvlink", world)), kernels, region_bytes=region)
+    tested = [launches.collective(geometry, call, plan, 0)[0] for call, plan in self_test.cases(policy)]
+    loaded = [*tested, launches.vote(geometry), launches.poison(geometry)]
+    return list(dict.fromkeys(launch.variant for launch in loaded))
 
 
 def seconds(wanted: list[Variant], arch: int) -> tuple[float, float]:
