@@ -48,7 +48,7 @@ def go_on(rank):
 
 @pytest.mark.gpu
 @pytest.mark.virtual_node
-@pytest.mark.parametrize("language", ["cuda", "triton"])
+@pytest.mark.parametrize("language", ["cuda", pytest.param("triton", marks=pytest.mark.slow)])
 def test_wrong_sums_without_it(fresh, tmp_path, language):
     ranks = fresh("cuda", 2)
     ranks.run(start, language)
