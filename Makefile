@@ -10,7 +10,14 @@ bench: $(VENV)/.built
 	$(BIN)/symmcomm bench $(ARGS)
 
 test: $(VENV)/.built $(VENV)/.tools
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+.PHONY: test-slow test-torch
+test-slow: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-torch: $(VENV)/.built $(VENV)/.tools
+	$(BIN)/python -m tests.torch_suite $(ARGS)
 
 # It takes PYTHON if that was given, else a finished .venv, else python3.
 gpu-check:
@@ -19,11 +26,11 @@ gpu-check:
 # The oldest supported stack, with cuda-bindings alone in place of the cuda-python meta package.
 .PHONY: test-oldest
 test-oldest: .venv-oldest/.built
-	.venv-oldest/bin/python -m pytest $(ARGS)
+	.venv-oldest/bin/python -m pytest -m 'not slow' $(ARGS)
 
 .venv-oldest/.built: setup.cfg $(NATIVE)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet 'torch==2.11.*' 'triton==3.6.*' 'cuda-bindings==13.0.*' numpy \
+	$(@D)/bin/python -m pip install --quiet 'torch==2.11.*' 'triton==3.6.*' 'cuda-bindings==13.0.*' filelock numpy nvidia-ml-py \
 		accelerate build hypothesis matplotlib pytest setuptools transformers
 	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	touch $@
@@ -46,6 +53,7 @@ lint: $(VENV)/.built $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -35,7 +35,7 @@ def segment_bytes(world: int, workspace_bytes: int, /) -> int: ...
 def vector_path() -> str: ...
 
 class Launches:
-    def run(self, buffers: list[torch.Tensor], /) -> int:
+    def run(self, buffers: list[torch.Tensor], timeout_ns: int = 0, /) -> int:
         """Returns 0, or the CPU engine's fault, or the CUDA driver's error."""
 
 class Tally:
@@ -56,10 +56,6 @@ class CallTable:
 
     closed: bool
     accepted: int  # calls so far; `call` adds its own
-    @property
-    def suspended(self) -> bool:
-        """Whether the next `run` goes on with a call that has begun."""
-
     @property
     def holder(self) -> int:
         """The thread that has the lock, or 0."""

@@ -12,10 +12,12 @@ from .._C import is_tracing
 from .._plan.collectives import ALL_REDUCE, FOREIGN
 from .._runtime.fallback import backend_of
 from .._runtime.work import join_works
-from . import tracing
-from .checks import has_plain_memory, op_name
+from . import escort, tracing
+from .checks import check_tensor, has_plain_memory, op_name
 from .communicator import Op
-from .registry import existing, get_communicator, group_handle, latest
+from .options import resolve_group
+from .overlap import check_writable
+from .registry import escort_of, existing, get_communicator, group_handle, latest
 
 _ALL_REDUCE = ALL_REDUCE.code
 
@@ -57,17 +59,35 @@ def _is_traceable(tensor: torch.Tensor, group: Any) -> bool:
 
 def _eagerly(tensor: torch.Tensor, op: Op, group: Any, async_op: bool) -> Any:
     name, device, handshake = op_name(op, tensor.dtype), tensor.device, None
-    if (
-        device.type in ("cpu", "cuda")
-        and group is not dist.GroupMember.NON_GROUP_MEMBER
-        and not is_fake(tensor)
-    ):
-        key = _world.default_pg if group is None else group
-        communicator = latest[key] = existing(key, device) or get_communicator(group, device)
+    member = group is not dist.GroupMember.NON_GROUP_MEMBER
+    if member and device.type in ("cpu", "cuda") and not is_fake(tensor):
+        key = resolve_group(group)
+        if not (communicator := existing(key, device)) or key not in latest:
+            if work := _escort(tensor, op, key, async_op and not communicator):
+                return work
+            communicator = get_communicator(key, device)
+        latest[key] = communicator
         if has_plain_memory(tensor):
             return communicator.all_reduce(tensor, op, async_op=async_op)  # type: ignore[call-overload]
-        if not hasattr(backend_of(key, device), "native_group"):  # our backend sees to this itself
+        if not _has_our_backend(key, device):  # which sees to this itself
             handshake = communicator._submit(FOREIGN, "sum", "auto", None, async_op)
     reduce_op = getattr(dist.ReduceOp, name.upper()) if isinstance(op, str) else op
-    work = dist.all_reduce(tensor, reduce_op, group, async_op)
-    return join_works([tensor], [handshake, work]) if handshake and work else work
+    theirs = dist.all_reduce(tensor, reduce_op, group, async_op)
+    return join_works([tensor], [handshake, theirs]) if handshake and theirs else theirs
+
+
+def _has_our_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return hasattr(backend_of(group, device), "native_group")
+
+
+def _escort(tensor: torch.Tensor, op: Op, group: dist.ProcessGroup, must_not_block: bool) -> dist.Work | None:
+    """Returns a `Work` if it has taken the call."""
+    if not tensor.is_cpu or not escort.POSSIBLE or _has_our_backend(group, tensor.device):
+        return None
+    guard = escort_of(group)
+    if not must_not_block or not has_plain_memory(tensor):
+        return None
+    check_tensor("tensor", tensor, tensor.device)
+    check_writable("tensor", tensor)
+    memory = tensor.data
+    return guard.defer([tensor], lambda: get_communicator(group, "cpu").all_reduce(memory, op, async_op=True))

@@ -17,7 +17,7 @@ from .._plan.dtypes import KERNEL_DTYPES, KERNEL_OPS
 from .._plan.planner import CallPlan, Policy, plan_call, rows
 from .._plan.tuned import parse_table, save_table, table_path
 from .._runtime.fallback import Fallback
-from .._runtime.work import BackendWork, Work, join_works
+from .._runtime.work import BackendWork, Work, followed_by, join_works
 from .communicator import Communicator
 from .distributed import Gateway
 from .options import check_options, resolve_group
@@ -44,6 +44,7 @@ __all__ = [
     "Work",
     "cpu_name",
     "default_table",
+    "followed_by",
     "forget_group",
     "handle_of",
     "is_tracing",

@@ -13,6 +13,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group, _world
 from .._runtime.fallback import backend_of
 from . import handles, tracing
 from .communicator import Communicator, by_name
+from .escort import Escort
 from .options import check_device, resolve_group
 
 _UNREGISTERED = "unregistered group "
@@ -25,6 +26,14 @@ class _Entry:
     communicators: dict[torch.device, Communicator] = field(default_factory=dict)
     # A second thread waits for the first one's set-up, which has its own deadlines.
     building: dict[torch.device, Any] = field(default_factory=lambda: defaultdict(threading.RLock))
+    escort: Escort | None = None
+
+    def is_starting(self) -> bool:
+        return bool(self.escort and self.escort.starter.tasks)
+
+    def wait_for_cpu_calls(self) -> None:
+        if communicator := self.communicators.get(torch.device("cpu")):
+            communicator._executor.runner.wait()
 
 
 _entries: dict[dist.ProcessGroup, _Entry] = {}
@@ -50,7 +59,9 @@ def _entry(group: dist.ProcessGroup) -> _Entry:
 def _forget(group: dist.ProcessGroup) -> _Entry | None:
     _destroyed.add(group)
     latest.pop(group, None)
-    return _entries.pop(group, None)
+    if (entry := _entries.pop(group, None)) and entry.escort:
+        entry.escort.stop()
+    return entry
 
 
 def _close_destroyed(spared: dist.ProcessGroup) -> None:
@@ -69,7 +80,13 @@ def forget_group(backend: object) -> None:
 
 def existing(group: Any, device: torch.device) -> Communicator | None:
     entry = _entries.get(group)
-    return entry.communicators.get(device) if entry else None
+    return entry.communicators.get(device) if entry and not entry.is_starting() else None
+
+
+def escort_of(group: dist.ProcessGroup | None) -> Escort:
+    entry = _entry(group := resolve_group(group))
+    entry.escort = entry.escort or Escort(group, entry.wait_for_cpu_calls)
+    return entry.escort
 
 
 def get_communicator(
@@ -83,6 +100,8 @@ def get_communicator(
     """
     group, device = resolve_group(group), check_device(device)
     entry = _entry(group)
+    if entry.escort:
+        entry.escort.catch_up()
     if device not in entry.communicators:
         _close_destroyed(spared=group)
         with entry.building[device]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from .. import _C
 
@@ -46,6 +47,15 @@ def plainly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     # Turning Dynamo off would import it, which takes seconds.
     run: Any = _run_outside_dynamo if "torch._dynamo" in sys.modules else _run
     return run(function, *args, **kwargs)
+
+
+def hidden_from_dynamo(kind: type[T]) -> type[T]:
+    """For methods that C++ calls, which Dynamo would take for the user's code. Unlike `plainly`, it costs nothing."""
+    skip = eval_frame._FrameAction.SKIP
+    for member in vars(kind).values():
+        if code := getattr(getattr(member, "fget", member), "__code__", None):
+            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+    return kind
 
 
 def _bind() -> None:

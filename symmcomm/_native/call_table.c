@@ -307,7 +307,6 @@ static PyMethodDef methods[] = {
 static PyMemberDef members[] = {
     {"closed", T_BOOL, offsetof(CallTable, closed), 0, NULL},
     {"accepted", T_ULONGLONG, offsetof(CallTable, accepted), 0, NULL},
-    {"suspended", T_BOOL, offsetof(CallTable, suspended), READONLY, NULL},
     {"holder", T_ULONG, offsetof(CallTable, holder), READONLY, NULL},
     {0},
 };

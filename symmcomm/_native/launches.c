@@ -30,14 +30,16 @@ bool addresses_for(const Launches *launches, PyObject *tensors, uintptr_t *addre
     return count >= launches->buffers;
 }
 
-static PyObject *launches_run(Launches *self, PyObject *tensors) {
+static PyObject *launches_run(Launches *self, PyObject *args) {
+    PyObject *tensors;
+    unsigned long long timeout_ns = 0;
     uintptr_t addresses[MAX_BUFFERS];
-    if (!addresses_for(self, tensors, addresses)) return NULL;
-    int status = self->run(self, addresses, (Terms){0});
+    if (!PyArg_ParseTuple(args, "O|K", &tensors, &timeout_ns) || !addresses_for(self, tensors, addresses)) return NULL;
+    int status = self->run(self, addresses, (Terms){.timeout_ns = timeout_ns});
     return status == RAISED ? NULL : PyLong_FromLong(status);
 }
 
-static PyMethodDef methods[] = {{"run", (PyCFunction)launches_run, METH_O, NULL}, {0}};
+static PyMethodDef methods[] = {{"run", (PyCFunction)launches_run, METH_VARARGS, NULL}, {0}};
 
 PyTypeObject LaunchesType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "symmcomm._C.Launches",

@@ -115,10 +115,11 @@ class Executor:
         """The whole of any call: its launches, and then what they leave to the fallback and to PyTorch."""
         prepared, tensors = ready.request.prepared, ready.staged.tensors
         call, plan, program = prepared.call, prepared.plan, prepared.program
+        timeout_ns = round((timeout or 0) * 1e9)
         for launches, buffers in ready.proof:
-            self._raise_for(launches.run(buffers))
+            self._raise_for(launches.run(buffers, timeout_ns))
             self._proofs.add(program.kernels)
-        self._raise_for(self.table.run(prepared, tensors, round((timeout or 0) * 1e9)))
+        self._raise_for(self.table.run(prepared, tensors, timeout_ns))
         if plan.falls_back:
             self._await_handshake()
             if ready.request.needs_fallback:
@@ -154,9 +155,11 @@ class Executor:
             self.watchdog.check()
             self._fell_back = True
 
-    def _enqueue(self, requests: Sequence[Request], results: Tensors, timeout: float | None) -> Work:
-        """The process group's calls must keep the caller's order among its other collectives, so they are issued
-        now, ahead of their handshakes. They get copies, which nothing reads if this call fails first."""
+    def _enqueue(
+        self, requests: Sequence[Request], results: Tensors, timeout: float | None, resumes: bool = False
+    ) -> Work:
+        """The group's calls must keep the caller's order among its other collectives, so they are issued now,
+        ahead of their handshakes. They get copies, which nothing reads if this call fails first."""
         self.runner.start()
         storages = set().union(*(each.storages() for each in requests))
         early: dict[int, _Ready] = {}
@@ -170,7 +173,7 @@ class Executor:
         def run() -> None:
             try:
                 with self._after_commit(requests):
-                    if not self.table.suspended:  # that call may have all its data by now
+                    if not resumes:  # a suspended call may have all its data by now
                         self.watchdog.check()
                     ready = [
                         early.get(index) or self._make_ready(each) for index, each in enumerate(requests)
@@ -218,7 +221,7 @@ class Executor:
         written = (collective.batched or collective.buffers[index].written for index in range(len(tensors)))
         results = [tensor for tensor, is_result in zip(tensors, written, strict=True) if is_result]
         try:
-            return plainly(lambda: self._enqueue([request(prepared, tensors)], results, None))
+            return plainly(lambda: self._enqueue([request(prepared, tensors)], results, None, resumes=True))
         except BaseException as error:
             self.failed(results, error)
 

@@ -19,7 +19,7 @@ _STOP_S = 2.0  # and this long to notice an abort
 _open: set["Lifetime"] = set()
 
 
-def _is_orderly() -> bool:
+def is_orderly() -> bool:
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     return error is None or (isinstance(error, SystemExit) and not error.code)
 
@@ -61,7 +61,7 @@ class Lifetime:
         ):  # a signal handler, inside a call that cannot go on
             patience = 0.0
         else:
-            patience = self._timeout() + _STOP_S if _is_orderly() else _GRACE_S
+            patience = self._timeout() + _STOP_S if is_orderly() else _GRACE_S
         healthy, idle = not watchdog.failure(), False
         try:
             idle = self._drain(patience, watchdog.failure)

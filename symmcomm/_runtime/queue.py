@@ -26,7 +26,9 @@ class Task:
 class Worker:
     """Runs tasks in order on one thread, started on first use. Unlike an executor, it never holds up exit."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, lasting: bool = True) -> None:
+        """Unless it is `lasting`, it serves one task."""
+        self._lasting = lasting
         self.tasks: deque[Task] = deque()  # the first may be running
         self._name = name
         self._wake: SimpleQueue[None] = SimpleQueue()
@@ -42,6 +44,7 @@ class Worker:
         while self.tasks or not self._stopped:
             if self.tasks:
                 self._complete(self.tasks[0])
+                self._stopped |= not self._lasting
             else:
                 self._wake.get()
 

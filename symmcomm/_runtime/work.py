@@ -11,11 +11,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from .._base.modes import hidden_from_dynamo
 from .._base.waiting import wait_until
 from .._engines.interface import DeviceError, Marker
 from .._health.watchdog import Watchdog
 from ..errors import CollectiveError
-from .queue import Worker
+from .queue import Task, Worker
 
 Finish = Callable[[float], bool]  # whether the results were complete in that many seconds; raises a failure
 
@@ -101,6 +102,7 @@ def _at_once(seconds: float) -> bool:
     return True
 
 
+@hidden_from_dynamo
 class Work(dist.Work):
     """Made by `new_work`. An `__init__` written in Python would cost as much as a small call."""
 
@@ -163,6 +165,21 @@ def new_work(results: list[torch.Tensor], finish: Finish = _at_once, notifier: W
     return work
 
 
+def followed_by(work: Work, action: Callable[[], None]) -> Work:
+    """Ends once another thread has seen `work` end, and has then run `action`."""
+
+    def follow() -> None:
+        try:
+            work.wait()
+        finally:
+            action()
+
+    task, follower = Task(follow), Worker("symmcomm-follower", lasting=False)
+    follower.start()
+    follower.add(task)
+    return new_work(work._results, task.finish, Worker("symmcomm-futures", lasting=False))
+
+
 def join_works(results: list[torch.Tensor], parts: Sequence[dist.Work]) -> Work:
     """Several calls as one. It waits for them in order, so an earlier failure spares the wait for the rest."""
     work = _Joined()
@@ -182,6 +199,7 @@ def _finish_all(parts: Sequence[dist.Work], seconds: float) -> bool:
     return True
 
 
+@hidden_from_dynamo
 class _Joined(Work):
     __slots__ = ("_parts",)
     _parts: Sequence[dist.Work]
@@ -200,6 +218,7 @@ def _completed(results: list[torch.Tensor]) -> torch.futures.Future[list[torch.T
     return future
 
 
+@hidden_from_dynamo
 class BackendWork(Work):
     """A `Work` as `torch.distributed` expects one from a backend. Waiting for a GPU only orders the stream."""
 

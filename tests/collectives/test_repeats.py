@@ -23,7 +23,7 @@ def python_steps(action):
     def watch(frame, event, _):
         path, name = Path(frame.f_code.co_filename), frame.f_code.co_name
         if event == "call" and PACKAGE in path.parents:
-            steps["planned"] += path.name in ("planner.py", "launches.py", "signature.py")
+            steps["planned"] += name in ("plan_call", "signature") or path.name == "launches.py"
             steps["declined"] += (path.name, name) == ("executor.py", "submit")
 
     sys.setprofile(watch)

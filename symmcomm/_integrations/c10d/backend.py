@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
+from ..._base.modes import hidden_from_dynamo
 from . import NAME
 from .collectives import Collectives
 from .native import native_backends
@@ -13,6 +14,7 @@ from .native import native_backends
 _live: set["Backend"] = set()  # a group holds only the C++ half
 
 
+@hidden_from_dynamo
 class Backend(Collectives, c10d.Backend):  # type: ignore[misc]
     def __init__(self, options: Any, nccl_options: Any) -> None:
         c10d.Backend.__init__(self, options.group_rank, options.group_size)

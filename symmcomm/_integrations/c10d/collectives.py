@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import profiler
 
 from ... import Communicator
 from ..._api.internal import Gateway, Work, forget_group, join_works
+from ..._base.modes import hidden_from_dynamo
 from .native import register_all
+from .profiling import profiled
 from .work import Other, Ours
 
 Tensors = list[torch.Tensor]
@@ -73,21 +76,26 @@ class Collectives:
         return work
 
     def _run(self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], *native: Any) -> Any:
-        """`native` is the method and the arguments, but for the options, of the same call on the native group."""
+        """`native` is the same call on the native group: its method, and its arguments but for the options."""
         if self._native_block:
             self._close_native_block()  # it would hold back a fallback call whose result we then copy
-        done = self._latest.repeat(name, op, detail, opts, *buffers)
-        if done is None:
-            first = _first_tensor(buffers) if buffers else None
-            if first is not None and _is_integer_average(op, first):
-                return self._forward(*native, opts)
-            gateway = self._gateway(_CPU if first is None else first.device)
-            if gateway is not self._latest:
-                self._latest, done = gateway, gateway.repeat(name, op, detail, opts, *buffers)
-            forward = functools.partial(getattr(self.native_group, native[0]), *native[1:], opts)
-            op = opts.reduceOp if op == dist.ReduceOp.PREMUL_SUM else op  # with its factor
-            done = done or gateway.submit(name, op, detail, opts, buffers, forward)
+        if profiler._is_profiler_enabled:
+            issue = functools.partial(self._issue, name, op, detail, opts, buffers, native)
+            done = profiled(name, not buffers or _first_tensor(buffers).is_cpu, issue)
+        elif (done := self._latest.repeat(name, op, detail, opts, *buffers)) is None:
+            done = self._issue(name, op, detail, opts, buffers, native)
         return None if done is True else self._hand_out(done)
+
+    def _issue(
+        self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], native: Any
+    ) -> Any:
+        forward = functools.partial(getattr(self.native_group, native[0]), *native[1:], opts)
+        if buffers and _is_integer_average(op, _first_tensor(buffers)):
+            return forward()
+        self._latest = gateway = self._gateway(_first_tensor(buffers).device if buffers else _CPU)
+        op = opts.reduceOp if op == dist.ReduceOp.PREMUL_SUM else op  # with its factor
+        done = gateway.repeat(name, op, detail, opts, *buffers)
+        return done or gateway.submit(name, op, detail, opts, buffers, forward)
 
     def _forward(self, method: str, *args: Any, **kwargs: Any) -> Any:
         device = _first_tensor(
@@ -220,3 +228,4 @@ def _forwarder(method: str) -> Callable[..., Any]:
 for _method in _FORWARDED:
     if hasattr(dist.ProcessGroup, _method):
         setattr(Collectives, _method, _forwarder(_method))
+hidden_from_dynamo(Collectives)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ..._api.internal import join_works
+from ..._base.modes import hidden_from_dynamo
 from . import NAME
 from .collectives import Collectives
 from .native import native_backends, register_all
@@ -40,6 +41,7 @@ def _lenient(
     return call
 
 
+@hidden_from_dynamo
 class Group(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, options: Any, nccl_options: Any) -> None:
         arguments = options.store, options.group_rank, options.group_size

@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..._api.internal import BackendWork
+from ..._base.modes import hidden_from_dynamo
 
 _LOST = ("is_completed", "is_success", "exception", "result", "synchronize", "source_rank", "_source_rank")
 _LOST_ON_GPUS = ("block_current_stream", "get_future_result")
@@ -30,6 +31,7 @@ def _answer(work: dist.Work) -> None:
         raise LookupError("no future was wanted")
 
 
+@hidden_from_dynamo
 class Ours(BackendWork):
     __slots__ = ()
 
@@ -38,6 +40,7 @@ class Ours(BackendWork):
         return super().get_future()
 
 
+@hidden_from_dynamo
 class Other(dist.Work):
     """Stands for a native backend's work, or for several calls joined."""
 
@@ -53,6 +56,7 @@ class Other(dist.Work):
         return self._work.get_future()
 
 
+@hidden_from_dynamo
 class _Restored:
     def __init__(self, name: str) -> None:
         self._name, self._original = name, vars(dist.Work)[name]

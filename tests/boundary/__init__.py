@@ -1,0 +1,1 @@
+"""The promises at the boundary with PyTorch, by every way in."""

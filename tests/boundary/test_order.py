@@ -1,0 +1,184 @@
+"""`Work`, order and growth: what `torch.distributed` documents, in C++ hands too."""
+
+import gc
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import symmcomm
+from tests.boundary import ways
+from tests.boundary.ways import DISPATCHED, IN_PLACE, check, over, rows
+from tests.failures import steps
+
+ON_CPU = pytest.mark.parametrize("kind", ["cpu"])
+
+
+def start_alone(rank, way):
+    rank.kept["tensor"] = rows(rank)
+    work = rank.kept["work"] = ways.shared(rank, way).start(rank.kept["tensor"])
+    assert not work.is_completed()
+    with pytest.raises(RuntimeError, match="still running"):
+        work.wait(timedelta(milliseconds=10))
+
+
+def plain_call(rank, way):
+    check(rank, ways.shared(rank, way).sum(rows(rank)))
+
+
+def poll(rank):
+    work = rank.kept.pop("work")
+    steps.until(work.is_completed)
+    assert work.is_success() and work.exception() is None
+    for (result,) in (work.result(), work.get_future().wait(), [rank.kept["tensor"]]):
+        check(rank, result)
+
+
+@over(IN_PLACE)
+def test_a_work_can_be_polled_and_waited_for_with_a_limit(pair, way):
+    pair.run(plain_call, way)
+    pair.run_on([0], start_alone, way)
+    pair.run_on([1], plain_call, way)
+    pair.run_on([0], poll)
+
+
+def forwarded_works(rank):
+    tensor = torch.tensor([rank.rank])
+    work = dist.reduce(tensor, 0, async_op=True)
+    steps.until(work.is_completed)
+    if rank.rank:
+        return dist.send(tensor * 0 + 7, 0)
+    return dist.recv(tensor), tensor.item()
+
+
+@ON_CPU
+def test_so_can_a_forwarded_one_and_it_knows_its_sender(pair):
+    assert pair.run(forwarded_works)[0] == (1, 7)
+
+
+def barrier_after_async_calls(rank, way):
+    summing, tensors = ways.shared(rank, way), [rows(rank, 1 << 10) for _ in range(8)]
+    works = [summing.start(tensor) for tensor in tensors]
+    if way == "communicator":
+        summing.comm.barrier()
+    else:
+        dist.barrier(summing.group)
+    assert all(work.is_completed() for work in works)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"),
+    [
+        *(("cpu", way) for way in IN_PLACE if DISPATCHED or way != "function"),
+        # On a GPU the drop-in runs on the current stream, which NCCL's barrier follows by itself.
+        *(pytest.param("cuda", way, marks=pytest.mark.gpu) for way in ("communicator", "backend")),
+    ],
+)
+def test_a_barrier_follows_asynchronous_calls(pair, way):
+    pair.run(barrier_after_async_calls, way)
+
+
+def opposite_orders(rank, way):
+    groups = [dist.new_group(backend="symmcomm" if way == "backend" else "gloo") for _ in range(2)]
+    call, tensors = (dist if way == "backend" else symmcomm).all_reduce, [rows(rank, 1), rows(rank, 2)]
+    order = (rank.rank, 1 - rank.rank)
+    for work in [call(tensors[index], group=groups[index], async_op=True) for index in order]:
+        work.wait()
+    for tensor, group in zip(tensors, groups, strict=True):
+        check(rank, tensor)
+        assert "fallback" not in symmcomm.get_communicator(group, rank.device).stats()["calls"]
+        dist.destroy_process_group(group)
+
+
+@over(["function", "backend"] if DISPATCHED else ["backend"])
+@ON_CPU  # on a GPU, a group's first call blocks, as NCCL's does
+def test_first_calls_on_two_groups_in_opposite_orders(pair, way):
+    pair.run(opposite_orders, way)
+
+
+def train(rank, backend, how):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(
+        torch.nn.Linear(ways.WIDTH, 1), process_group=dist.new_group(backend=backend)
+    )
+    step = torch.compile(model, backend="aot_eager") if how == "compiled" else model
+    with model.join(divide_by_initial_world_size=False, enable=how == "uneven"):
+        for _ in range(2 + (how == "uneven") * 2 * rank.rank):
+            step(rows(rank)).sum().backward()
+            gc.collect()  # C++ alone holds each Work now
+    return model.module.weight.grad.tolist()
+
+
+@pytest.mark.parametrize("how", ["uneven", "compiled"] if DISPATCHED else ["plain"])
+@ON_CPU
+def test_ddp_trains_as_on_gloo(pair, how):
+    assert pair.run(train, "symmcomm", how) == pair.run(train, "gloo", how)
+
+
+def abandon_a_fallback(rank):
+    comm, tensor = rank.kept["way"].comm, rows(rank)
+    work = comm.all_reduce(tensor, algorithm="fallback", async_op=True)
+    comm.abort()
+    steps.caught(work.wait)
+    rank.kept["tensor"] = tensor.fill_(5)
+
+
+def let_gloo_finish(rank):
+    group = rank.kept["way"].group
+    if rank.rank:
+        dist.all_reduce(rows(rank).view(-1), group=group)  # pairs with the abandoned call
+    dist.barrier(group)
+    return rank.rank or rank.kept["tensor"].unique().tolist()
+
+
+@ON_CPU
+def test_a_failed_fallback_never_writes_its_tensor_later(pair):
+    pair.run(ways.keep, "communicator")
+    pair.run_on([0], abandon_a_fallback)
+    assert pair.run(let_gloo_finish)[0] == [5]
+    pair.run(ways.drop)
+
+
+def python_steps(action, *args):
+    count = 0
+
+    def watch(frame, event, argument):
+        nonlocal count
+        count += 1
+        return watch
+
+    sys.settrace(watch)
+    try:
+        action(*args)
+    finally:
+        sys.settrace(None)
+    return count
+
+
+def grow(rank, way):
+    summing = ways.shared(rank, way)
+
+    def batch(count):
+        columns = list(torch.zeros(3, count, device=rank.device).T)
+        if way == "backend":
+            return summing.group.allreduce_coalesced(columns).wait()
+        return summing.comm.all_reduce_coalesced(columns)
+
+    def queue(count):
+        for work in [
+            summing.start(torch.zeros(2, dtype=torch.int8, device=rank.device)) for _ in range(count)
+        ]:
+            work.wait()
+
+    for action in (batch, queue) if rank.kind == "cpu" else (batch,):
+        action(20)
+        small, large = (python_steps(action, count) for count in (30, 300))
+        assert small < large < 15 * small, (action, small, large)
+
+
+@over(["communicator", "backend"])
+def test_ten_times_the_tensors_or_calls_take_about_ten_times_the_steps(pair, way):
+    pair.run(grow, way)
