@@ -56,7 +56,10 @@ ROWS = {
 
 
 def bare_launch(comm: symmcomm.Communicator, tensor: torch.Tensor) -> tuple[Row, dict[str, Any]]:
-    """Of the same kernel. Ready-made handles and a plain address are the cheapest arguments that cuda-python takes."""
+    """Of the same kernel.
+
+    Ready-made handles and a plain address are the cheapest arguments that cuda-python takes.
+    """
     engine: Any = comm._executor.engine
     call = Call(ALL_REDUCE, tensor.dtype, tensor.numel())
     (launch,) = launches.collective(engine.geometry, call, plan_call(comm._executor.policy, call), 0)

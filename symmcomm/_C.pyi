@@ -125,7 +125,8 @@ class Launcher:
     def last_captured(self) -> Event | None: ...
     def __new__(cls, context: int, device: int, dependent_launch: bool, /) -> Self: ...
     def prepare(self, launches: list[tuple[int, int, int, int, bytes, bytes]], /) -> Launches:
-        """Each is a function, its blocks, threads and shared bytes, its words, and (word, buffer) byte pairs."""
+        """Each is a function, its blocks, threads and shared bytes, its words, and (word, buffer) byte
+        pairs."""
 
     def run_aside(self, launches: Launches, stream: int, /) -> int:
         """In no order with the calls."""

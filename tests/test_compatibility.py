@@ -1,4 +1,7 @@
-"""What was released keeps working. `released/` records each release's public surface, as `surface` sees it."""
+"""What was released keeps working.
+
+`released/` records each release's public surface, as `surface` sees it.
+"""
 
 import dataclasses
 import inspect

@@ -2,8 +2,8 @@
 
     python -m tests.torch_suite [--ranks N] [PATTERN]
 
-Every test that passes on Gloo must pass on symmcomm. The suite is read from the installed torch. Its DDP tests
-want GPUs, so they are rewritten for the CPU as they are loaded.
+Every test that passes on Gloo must pass on symmcomm. The suite is read from the installed torch. Its DDP
+tests want GPUs, so they are rewritten for the CPU as they are loaded.
 """
 
 import argparse
@@ -23,14 +23,17 @@ from symmcomm._cli.processes import ChildError, run_forked
 
 MODULE = "torch.testing._internal.distributed.distributed_test"
 PATIENCE_S = 180
-_GPU = r"(?:self\.rank|rank|device_id|local_rank)"
-TO_THE_CPU = {
+_GPU = r"""(?:self\.rank|rank|device_id|local_rank|f?"cuda(?::[^"]*)?")"""
+REWRITES = {
+    # Some tests choose their steps by the backend's name as they run.
+    r'BACKEND == "gloo"': 'BACKEND in ("gloo", "symmcomm")',
+    r'BACKEND != "gloo"': 'BACKEND not in ("gloo", "symmcomm")',
     r"\.cuda\([\w.\[\]]*\)": ".cpu()",
-    rf"\.to\({_GPU}\)": '.to("cpu")',
-    rf"\bdevice={_GPU}\b": 'device="cpu"',
+    rf"(\.to|torch\.device)\(\s*{_GPU}\s*\)": r'\1("cpu")',
+    rf"\bdevice( ?= ?){_GPU}(?![\w.])": r'device\1"cpu"',
     r"device_ids=\[[\w.]*\]": "device_ids=None",
     r"torch\.cuda\.(?:set_device|synchronize|manual_seed)\(": "(lambda *args, **kwargs: None)(",
-    r"@skip_if_lt_x_gpu\(.*\)\n(?= +(?:@|def test_\w*(?:ddp|DistributedDataParallel)|[^d ]))": "\n",
+    r"@skip_if_lt_x_gpu\(.*\)\n(?= +(?:@|def test_\w*(?:ddp|DistributedDataParallel)))": "\n",
 }
 
 
@@ -40,7 +43,7 @@ def load(ranks):
     os.environ.update(OMP_NUM_THREADS="1")
     spec = importlib.util.find_spec(MODULE)
     source = Path(spec.origin).read_text()
-    for pattern, replacement in TO_THE_CPU.items():
+    for pattern, replacement in REWRITES.items():
         source = re.sub(pattern, replacement, source)
     module = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
     exec(compile(source, spec.origin, "exec"), vars(module))
@@ -88,7 +91,7 @@ def run(module, suite, name, backend, ranks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="only the tests whose names match")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=3)
     arguments = parser.parse_args()
     module, suite = load(arguments.ranks)
     importlib.import_module("symmcomm._integrations.c10d.backend")  # once, and not in every rank

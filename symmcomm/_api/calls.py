@@ -1,4 +1,5 @@
-"""A public call that the table has declined: its arguments are checked here, then it is prepared and submitted."""
+"""A public call that the table has declined: its arguments are checked here, then it is prepared and
+submitted."""
 
 import contextlib
 from collections import defaultdict

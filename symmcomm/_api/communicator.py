@@ -1,4 +1,7 @@
-"""The public communicator. Each method offers its call to the C table, and takes the long way if that declines."""
+"""The public communicator.
+
+Each method offers its call to the C table, and takes the long way if that declines.
+"""
 
 import itertools
 import threading
@@ -143,7 +146,10 @@ class Communicator:
 
     @property
     def timeout(self) -> float:
-        """How many seconds a call waits for a peer. Setting it affects graphs that were captured before, too."""
+        """How many seconds a call waits for a peer.
+
+        Setting it affects graphs that were captured before, too.
+        """
         self._follow_group()
         return self._timeout
 
@@ -261,7 +267,8 @@ class Communicator:
     def all_gather(
         self, tensor: torch.Tensor, *, out: torch.Tensor | None = None, async_op: bool = False
     ) -> torch.Tensor | dist.Work:
-        """Joins every rank's `tensor`, of any dtype, along dimension 0, in rank order. A scalar counts as one row.
+        """Joins every rank's `tensor`, of any dtype, along dimension 0, in rank order. A scalar counts as
+        one row.
 
         `tensor` may be this rank's own piece of `out`. Returns the result, or with `async_op` a `Work`.
         """
@@ -367,7 +374,8 @@ class Communicator:
         return normed, added
 
     def plan(self, tensor: Any, op: Op = "sum", *, collective: str = "all_reduce") -> Plan:
-        """Says how the method named `collective` would run on `tensor`, and why. It is local and sends nothing.
+        """Says how the method named `collective` would run on `tensor`, and why. It is local and sends
+        nothing.
 
         For `all_reduce_coalesced`, `tensor` may be a list of one dtype. For `barrier` it is ignored.
         """
@@ -397,7 +405,8 @@ class Communicator:
         return self._executor.catalogue.stats()
 
     def close(self) -> None:
-        """Lets this rank's calls finish, up to the timeout, and frees everything. To end them instead, `abort()` first.
+        """Lets this rank's calls finish, up to the timeout, and frees everything. To end them instead,
+        `abort()` first.
 
         While an exception unwinds, they get only a few seconds. It never raises for a failed peer.
         Peers fail only if they call again.

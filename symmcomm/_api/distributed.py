@@ -1,4 +1,5 @@
-"""A communicator as a `torch.distributed` backend calls it: there only sizes matter, and a buffer may be a list."""
+"""A communicator as a `torch.distributed` backend calls it: there only sizes matter, and a buffer may be a
+list."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -32,7 +33,10 @@ class Gateway:
         self.has_kernels = not self._executor.policy.declined
 
     def repeat(self, name: str, op: Any, detail: Any, options: Any, *tensors: torch.Tensor) -> Any:
-        """Runs a call that has been made before. Returns what `CallTable.call` does, so None if it declines."""
+        """Runs a call that has been made before.
+
+        Returns what `CallTable.call` does, so None if it declines.
+        """
         return (
             self._call(_CODES[name], op, "auto", detail, options.asyncOp, *tensors)
             if options.timeout == _UNSET
@@ -42,7 +46,10 @@ class Gateway:
     def submit(
         self, name: str, op: Any, detail: Any, options: Any, buffers: Sequence[Any], forward: Forward
     ) -> Any:
-        """Runs any call. Each buffer is a tensor, or a list with one for each rank. Returns a `Work` or True."""
+        """Runs any call.
+
+        Each buffer is a tensor, or a list with one for each rank. Returns a `Work` or True.
+        """
         timeout = options.timeout.total_seconds() if options.timeout > timedelta() else None
         collective, asynchronous = COLLECTIVES[name], options.asyncOp
         if not all(map(checks.has_plain_memory, _flatten(buffers))):

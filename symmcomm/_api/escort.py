@@ -1,7 +1,7 @@
 """Keeps the drop-in's asynchronous CPU calls in order with those that their group makes without us.
 
-A barrier of the group must follow them. And the first of them must not block for set-up, which therefore runs on
-a thread, while the group's own calls, and later ones of ours, stay behind it.
+A barrier of the group must follow them. And the first of them must not block for set-up, which therefore
+runs on a thread, while the group's own calls, and later ones of ours, stay behind it.
 """
 
 import atexit

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _Key = torch._C.DispatchKey
 # On while a dispatch mode (so make_fx too), jit.trace, a torch.func transform or export is at work.
-_TRACING = [
+_TRACING: list[Any] = [
     torch._C._dispatch_key_parse(name)
     for name in ("Python", "Tracer", "FuncTorchDynamicLayerFrontMode", "Functionalize", "PreDispatch")
 ]
@@ -30,11 +30,12 @@ def _run(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._C.DisableTorchFunction())
         if _C.is_tracing():
-            stack.callback(torch._C._set_tracing_state, torch._C._get_tracing_state())
+            set_state = torch._C._set_tracing_state  # type: ignore[attr-defined]
+            stack.callback(set_state, torch._C._get_tracing_state())
             included = torch._C._dispatch_tls_local_include_set() - _AMBIENT
             excluded = torch._C._dispatch_tls_local_exclude_set()
             stack.enter_context(torch._C._ForceDispatchKeyGuard(included, excluded))
-            torch._C._set_tracing_state(None)
+            set_state(None)
         stack.enter_context(torch._C._ExcludeDispatchKeyGuard(_AMBIENT))
         return function(*args, **kwargs)
 
@@ -50,7 +51,10 @@ def plainly(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def hidden_from_dynamo(kind: type[T]) -> type[T]:
-    """For methods that C++ calls, which Dynamo would take for the user's code. Unlike `plainly`, it costs nothing."""
+    """For methods that C++ calls, which Dynamo would take for the user's code.
+
+    Unlike `plainly`, it costs nothing.
+    """
     skip = eval_frame._FrameAction.SKIP
     for member in vars(kind).values():
         if code := getattr(getattr(member, "fget", member), "__code__", None):
@@ -64,10 +68,10 @@ def _bind() -> None:
         "libtorch_cpu.so",
         torch.Tensor,
         torch.nn.Parameter,
-        torch.Tensor.__dlpack_c_exchange_api__,  # type: ignore[attr-defined]
+        torch.Tensor.__dlpack_c_exchange_api__,
         sample,
         sample._cdata,
-        [int(key) for key in _TRACING],
+        [key.value for key in _TRACING],
     )
 
 

@@ -28,7 +28,7 @@ class Program(NamedTuple):
 
     launches: Launches | None = None  # before a fallback, its handshake
     after_fallback: Launches | None = None
-    count: int = 1  # of the sequence numbers that `launches` takes
+    numbers: int = 1  # the sequence numbers that `launches` takes
     kernels: frozenset[Hashable] = frozenset()  # that were loaded on demand, so may not have been tested
 
 
@@ -56,7 +56,7 @@ class Engine(Protocol):
 
     def prepare_vote(self, signature: int, size: int, launches_before: int) -> Launches:
         """Fails the communicator unless two buffers are equal. Only for an engine that loads on demand."""
-        raise NotImplementedError
+        raise RuntimeError("this engine has no vote kernel")
 
     def launch_shape(self, call: Call, plan: CallPlan) -> Hashable:
         """Equal for plans that launch the same thing."""
@@ -66,8 +66,11 @@ class Engine(Protocol):
         return False
 
     def mark(self) -> Marker:
-        """Extends the last call to what the caller's stream holds now. Not for an engine that blocks the host."""
-        raise NotImplementedError
+        """Extends the last call to what the caller's stream holds now.
+
+        Not for an engine that blocks the host.
+        """
+        raise RuntimeError("this engine has no streams")
 
     def is_idle(self) -> bool:
         """Whether the last call outside a graph has ended. May raise `DeviceError`."""
@@ -78,7 +81,10 @@ class Engine(Protocol):
         return ()
 
     def poison(self) -> bool:
-        """Keeps any later launch away from shared memory. Says, with no wait, whether all earlier ones ended."""
+        """Keeps any later launch away from shared memory.
+
+        Says, with no wait, whether all earlier ones ended.
+        """
         return True
 
     def error_in(self, status: int) -> int:

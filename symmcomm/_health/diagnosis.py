@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 
 from .. import errors
 from .._base.words import name_ranks
+from .._plan.collectives import BARRIER
 from .._plan.signature import describe, is_digested
 from ..errors import (
     AbortedError,
@@ -174,15 +175,17 @@ def diagnose(records: Sequence[Record], dead: Set[int], context: Context) -> Ver
         )
         for rank, r in enumerate(records)
     )
-    subject = "the communicator"
+    subject, advice = "the communicator", ""
     if held_up:
         typical = records[camps[0][0]]
         described = describe(typical.signature, sizes)
         subject = (
             f"{described.collective} #{typical.number}{f' ({described.data})' if described.data else ''}"
         )
+        if kind is CollectiveTimeoutError and described.collective == BARRIER.name:
+            advice = ". Raise the timeout if ranks may be that far apart"
     message = f"{subject} {outcome}: {cause}"
     waiting = held_up - culprits
     if waiting and kind is not MismatchError:
         message += f"; {name_ranks(waiting)} {'were' if len(waiting) > 1 else 'was'} waiting"
-    return Verdict(kind, message[:_LONGEST_MESSAGE], tuple(sorted(culprits)), states)
+    return Verdict(kind, message[:_LONGEST_MESSAGE] + advice, tuple(sorted(culprits)), states)

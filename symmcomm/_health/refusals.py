@@ -1,7 +1,7 @@
 """Tells the peers when this rank alone has refused a call that they are waiting in.
 
-A refusal sends nothing, so the caller may mend its arguments and call again. If it does not, its peers must not
-be left to wait out the timeout.
+A refusal sends nothing, so the caller may mend its arguments and call again. If it does not, its peers must
+not be left to wait out the timeout.
 """
 
 import time

@@ -26,7 +26,8 @@ class Watchdog:
 
     def __init__(self, control: Control, peers: Mapping[int, socket.socket], context: Context) -> None:
         self.control, self._peers, self._context = control, peers, context
-        # Run on a thread of their own, since a driver call can block behind a kernel that only `_watch` can end.
+        # Run on a thread of their own, since a driver call can block behind a kernel that only `_watch` can
+        # end.
         self.duties: list[Callable[[], None]] = []
         self.spell_size: Callable[[int], str | None] = lambda signature: None
         self._verdict: Verdict | None = None

@@ -10,7 +10,7 @@ def _create(options: Any, nccl_options: Any) -> Any:
 
     from .c10d import backend, old_torch
 
-    return (backend.Backend if torch.__version__ >= (2, 14) else old_torch.Group)(options, nccl_options)
+    return (backend.Backend if torch.__version__ >= "2.14" else old_torch.Group)(options, nccl_options)
 
 
 def register() -> None:

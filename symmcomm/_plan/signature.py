@@ -9,7 +9,8 @@ from .algorithms import ALGORITHMS, Algorithm
 from .collectives import COLLECTIVES, Call
 from .dtypes import DTYPES, OPS, dtype_name
 
-# Above the tag, from the low bits up. `size` is the element count or, with `digested`, a CRC of that and the details.
+# Above the tag, from the low bits up. `size` is the element count or, with `digested`, a CRC of that and the
+# details.
 _FIELDS = {"self_test": 1, "digested": 1, "collective": 4, "algorithm": 4, "op": 4, "dtype": 6, "size": 32}
 SELF_TEST = 1 << layout.TAG_BITS  # set in the launches that test a kernel ahead of its first call
 

@@ -1,7 +1,8 @@
 """Runs a communicator's calls in order, and turns what goes wrong into the verdict that all ranks raise.
 
-There is one commit point. Before it, a call is checked, planned, loaded and staged, and an exception does no harm.
-After it, peers may have heard of the call, so any exception aborts the communicator in this rank's name.
+There is one commit point. Before it, a call is checked, planned, loaded and staged, and an exception does
+no harm. After it, peers may have heard of the call, so any exception aborts the communicator in this rank's
+name.
 """
 
 import contextlib
@@ -143,7 +144,8 @@ class Executor:
     def _await_handshake(self) -> None:
         """A backend that blocks the host must not be entered after a mismatch.
 
-        NCCL only queues work, so the host need not wait for the device, but for the first call, which may connect.
+        NCCL only queues work, so the host need not wait for the device, but for the first call, which may
+        connect.
         """
         assert self._fallback
         if (

@@ -1,8 +1,8 @@
 """Tests a kernel that was loaded on demand, just ahead of its first call.
 
-The trials and the votes on them are launches in the call's stream, so the host waits for no peer. They carry the
-call's own signature, so a rank that is late or disagrees shows as it would in the call itself. A wrong result
-poisons the communicator before the call can start.
+The trials and the votes on them are launches in the call's stream, so the host waits for no peer. They
+carry the call's own signature, so a rank that is late or disagrees shows as it would in the call itself. A
+wrong result poisons the communicator before the call can start.
 """
 
 from collections.abc import Hashable, Iterable
@@ -60,5 +60,5 @@ class Proofs:
             steps += [
                 (each, trial.buffers(found)) for each in (program.launches, program.after_fallback) if each
             ]
-            steps.append((self._engine.prepare_vote(signature, len(found), program.count), [found, known]))
+            steps.append((self._engine.prepare_vote(signature, len(found), program.numbers), [found, known]))
         return steps

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ _BYTES = 8192 + 20  # more than one block, and a ragged end
 # These two fit one launch in the smallest workspace.
 _BATCH, _ROWS = (5, 16, 51), (2, 72)
 _EPS = 0.25
-_COMBINE = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Any] = {"sum": torch.add, "avg": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Trial(NamedTuple):

@@ -181,7 +181,10 @@ def followed_by(work: Work, action: Callable[[], None]) -> Work:
 
 
 def join_works(results: list[torch.Tensor], parts: Sequence[dist.Work]) -> Work:
-    """Several calls as one. It waits for them in order, so an earlier failure spares the wait for the rest."""
+    """Several calls as one.
+
+    It waits for them in order, so an earlier failure spares the wait for the rest.
+    """
     work = _Joined()
     work._results, work._parts = results, parts
     work._finish = functools.partial(_finish_all, parts)
@@ -220,7 +223,8 @@ def _completed(results: list[torch.Tensor]) -> torch.futures.Future[list[torch.T
 
 @hidden_from_dynamo
 class BackendWork(Work):
-    """A `Work` as `torch.distributed` expects one from a backend. Waiting for a GPU only orders the stream."""
+    """A `Work` as `torch.distributed` expects one from a backend. Waiting for a GPU only orders the
+    stream."""
 
     __slots__ = ()
 

@@ -24,8 +24,8 @@ Case = tuple[Call, CallPlan]
 
 
 def _gpu_cases(policy: Policy) -> list[Case]:
-    """What `auto` can choose for the common floats, after one-shot, which shows whose reads are bad even if `auto`
-    only pushes. The other kernels are compiled, and tested, on first use."""
+    """What `auto` can choose for the common floats, after one-shot, which shows whose reads are bad even if
+    `auto` only pushes. The other kernels are compiled, and tested, on first use."""
     plans = [(torch.float32, CallPlan(ONE_SHOT, policy.language(ONE_SHOT.languages[0])))]
     plans += [
         (dtype, CallPlan(ALGORITHMS[row.algorithm], row.kernels))

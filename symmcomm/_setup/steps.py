@@ -164,8 +164,8 @@ def bootstrap(store: dist.Store, options: Options) -> Outcome:
     absent = AbsentEngine(options.device)
     if absent.capturing():
         raise RuntimeError(
-            "a communicator cannot be built during CUDA graph capture, and a group's first collective builds one:"
-            " build it, or make the same call once, on every rank before capturing"
+            "a communicator cannot be built during CUDA graph capture, and a group's first collective"
+            " builds one: build it, or make the same call once, on every rank before capturing"
         )
     with contextlib.ExitStack() as undo:
         setup = _Setup(store, options, undo)

@@ -1,4 +1,5 @@
-"""One rank objects, or disagrees: all ranks reach one outcome, long before the timeout, and it names that rank."""
+"""One rank objects, or disagrees: all ranks reach one outcome, long before the timeout, and it names that
+rank."""
 
 import contextlib
 import os

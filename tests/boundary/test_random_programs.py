@@ -71,7 +71,8 @@ def draw(rng, dtypes):
 
 
 def issue(step, tensor, group, comm=None):
-    """On `comm` if there is one, and else through `torch.distributed`. Returns a Work or None, and the results."""
+    """On `comm` if there is one, and else through `torch.distributed`. Returns a Work or None, and the
+    results."""
     op, options = getattr(dist.ReduceOp, step.op), {"async_op": step.asynchronous}
     shape = (
         {"all_gather": 2 * step.rows, "reduce_scatter": step.rows // 2}.get(step.collective, step.rows),

@@ -79,11 +79,12 @@ def test_the_compiler_routes_the_fused_norm_to_us(ranks):
 
 
 def _what_the_pass_leaves(rank):
-    from symmcomm._integrations.vllm.fusion import FusionPass
-    from symmcomm._integrations.vllm.op import all_reduce_rmsnorm
     from torch.fx.experimental.proxy_tensor import make_fx
     from vllm.compilation.passes.inductor_pass import pass_context
     from vllm.config.utils import Range
+
+    from symmcomm._integrations.vllm.fusion import FusionPass
+    from symmcomm._integrations.vllm.op import all_reduce_rmsnorm
 
     server, norm = rank.kept["server"], torch.ops.vllm_ir.fused_add_rms_norm.default
     arguments, expected = contract.norm_inputs(rank, 11, hidden=HIDDEN)

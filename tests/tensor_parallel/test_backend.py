@@ -302,7 +302,7 @@ def other_forms(rank):
         all_gather_single(torch.empty(8), tensor)
     with pytest.raises(TypeError, match="one dtype"):
         all_gather_single(torch.empty(9, dtype=torch.int32), tensor)
-    assert dist.get_backend() == "symmcomm"
+    assert dist.get_backend() == dist.group.WORLD.name() == "symmcomm"
 
 
 def test_other_forms_and_bad_arguments(backend):

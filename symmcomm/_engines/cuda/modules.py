@@ -1,4 +1,7 @@
-"""The kernels that this process has loaded. None is ever unloaded, since a graph may outlive its communicator."""
+"""The kernels that this process has loaded.
+
+None is ever unloaded, since a graph may outlive its communicator.
+"""
 
 from typing import NamedTuple
 

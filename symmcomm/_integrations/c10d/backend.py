@@ -9,13 +9,14 @@ from torch._C import _distributed_c10d as c10d
 from ..._base.modes import hidden_from_dynamo
 from . import NAME
 from .collectives import Collectives
+from .naming import restore_name
 from .native import native_backends
 
 _live: set["Backend"] = set()  # a group holds only the C++ half
 
 
 @hidden_from_dynamo
-class Backend(Collectives, c10d.Backend):  # type: ignore[misc]
+class Backend(Collectives, c10d.Backend):
     def __init__(self, options: Any, nccl_options: Any) -> None:
         c10d.Backend.__init__(self, options.group_rank, options.group_size)
         backends = native_backends(options, nccl_options)
@@ -23,6 +24,7 @@ class Backend(Collectives, c10d.Backend):  # type: ignore[misc]
         self.default_native = self._natives[-1]
         self._connect(options, backends)
         _live.add(self)
+        restore_name()
 
     allreduce_sparse = Collectives.allreduce
 
@@ -47,7 +49,7 @@ class Backend(Collectives, c10d.Backend):  # type: ignore[misc]
     def perform_nocolor_split(self, device: torch.device) -> None:
         self.default_native.perform_nocolor_split(device)
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         self.default_native.eager_connect_single_device(device)
 
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:

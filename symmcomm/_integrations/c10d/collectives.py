@@ -47,7 +47,8 @@ class Collectives:
         register_all(self.native_group, backends)
         self._world = options.group_size
         self._building = threading.RLock()  # its holder's set-up has deadlines
-        # A GPU's is built on first use. The CPU's is built now, as Gloo is, so that no call has to block for it.
+        # A GPU's is built on first use. The CPU's is built now, as Gloo is, so that no call has to block for
+        # it.
         self._latest = Gateway(self.native_group, _CPU)
         self._gateways = {_CPU: self._latest}
         self._unfinished: list[dist.Work] = []  # Gloo's, which a barrier must follow
@@ -76,7 +77,8 @@ class Collectives:
         return work
 
     def _run(self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], *native: Any) -> Any:
-        """`native` is the same call on the native group: its method, and its arguments but for the options."""
+        """`native` is the same call on the native group: its method, and its arguments but for the
+        options."""
         if self._native_block:
             self._close_native_block()  # it would hold back a fallback call whose result we then copy
         if profiler._is_profiler_enabled:

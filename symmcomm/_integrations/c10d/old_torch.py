@@ -1,7 +1,7 @@
 """For the releases of torch in which Python can subclass only `ProcessGroup`.
 
-Calls from Python then bypass the dispatcher, so tracers and the profiler do not see them, and come in every form
-that `ProcessGroup` takes.
+Calls from Python then bypass the dispatcher, so tracers and the profiler do not see them, and come in every
+form that `ProcessGroup` takes.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,10 @@ from .native import native_backends, register_all
 def _lenient(
     method: Callable[..., Any], kind: type, depths: tuple[int, ...], *shorthands: str
 ) -> Callable[..., Any]:
-    """Takes bare tensors for lists, and an op or a root for the options. `depths` says how deep the lists are."""
+    """Takes bare tensors for lists, and an op or a root for the options.
+
+    `depths` says how deep the lists are.
+    """
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         buffers, rest = list(args[: len(depths)]), args[len(depths) :]
@@ -42,7 +45,7 @@ def _lenient(
 
 
 @hidden_from_dynamo
-class Group(Collectives, dist.ProcessGroup):  # type: ignore[misc]
+class Group(Collectives, dist.ProcessGroup):
     def __init__(self, options: Any, nccl_options: Any) -> None:
         arguments = options.store, options.group_rank, options.group_size
         try:
@@ -77,4 +80,4 @@ class Group(Collectives, dist.ProcessGroup):  # type: ignore[misc]
     reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _lenient(
         Collectives.reduce_scatter_single_coalesced, c10d.ReduceScatterOptions, (1, 1)
     )
-    _start_coalescing, _end_coalescing = Collectives.start_coalescing, Collectives.end_coalescing
+    _start_coalescing, _end_coalescing = Collectives.start_coalescing, Collectives.end_coalescing  # type: ignore[assignment]

@@ -1,8 +1,9 @@
 """The `Work` that a stock process group hands out for ours.
 
-PyTorch wraps what a Python backend returns in a C++ holder. That keeps it alive, but passes on only `wait` and
-`get_future`: `is_completed()` would stay false for ever, and `recv` could not tell who sent. So the holder's other
-methods are looked up here, on the work behind it, which shows itself when asked for its future.
+PyTorch wraps what a Python backend returns in a C++ holder. That keeps it alive, but passes on only `wait`
+and `get_future`: `is_completed()` would stay false for ever, and `recv` could not tell who sent. So the
+holder's other methods are looked up here, on the work behind it, which shows itself when asked for its
+future.
 """
 
 import contextlib
