@@ -26,12 +26,15 @@ ROWS = {
 
 def run(team: Team) -> bool:
     rows, names = backend_rows(team.device)
+    # The limits on these are for the host's work. Here each call also waits out PyTorch's jitter on the peer.
+    rows = {name: row._replace(limit=None) for name, row in rows.items()}
     rows, x = ROWS | rows, torch.zeros(FLOATS)
     names |= {"symmcomm": symmcomm, "comm": symmcomm.Communicator(device="cpu"), "x": x}
     names |= {"both": torch.zeros(2 * FLOATS), "half": torch.zeros(FLOATS // 2)}
     microseconds(rows, names, CALLS, 1)
     with own_core(team):
-        times = microseconds(rows, names, CALLS, ROUNDS)
+        # Ranks drift apart in the rows that send nothing, and the next row must not pay for that.
+        times = microseconds(rows, names, CALLS, ROUNDS, before="comm.barrier(); comm.barrier()")
     return bool(team.rank) or report("Time per call on 2 CPU ranks, 1 KiB of fp32", rows, times)
 
 

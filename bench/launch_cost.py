@@ -50,8 +50,9 @@ ROWS = {
         None,
         SWITCHING,
     ),
+    "the op in a compiled graph, with its result": Row("op(x, 'sum', 'auto', handle_of_comm)"),
     COMPILED: Row("idle(x)", calls=0),
-    "a compiled call, beyond that": Row("compiled(x)", None, COMPILED),
+    "a compiled call (aot_eager), beyond that": Row("compiled(x)", None, COMPILED),
 }
 
 
@@ -80,12 +81,15 @@ def run(title: str, comm: symmcomm.Communicator, rows: dict[str, Row], names: di
     names = names | bare | {"torch": torch, "symmcomm": symmcomm, "comm": comm, "x": x, "y": y}
     names |= {
         "sizes": itertools.cycle([x[: 8 * (index + 1)] for index in range(SIZES)]),
+        "op": torch.ops.symmcomm.all_reduce.default,
+        "handle_of_comm": comm._handle,
         "stream": torch.cuda.current_stream(),
         "streams": itertools.cycle([torch.cuda.Stream(), torch.cuda.Stream()]),
-        "idle": torch.compile(lambda x: torch.empty_like(x)),
-        "compiled": torch.compile(lambda x: comm.all_reduce(x, out=torch.empty_like(x))),
+        "idle": torch.compile(lambda x: torch.empty_like(x), backend="aot_eager"),  # Inductor needs a GPU
+        "compiled": torch.compile(lambda x: comm.reduce_scatter(x), backend="aot_eager"),
     }
-    microseconds(rows, names, 1, 1)  # loads and tests the kernels
+    # This loads and tests the kernels. The bare launch has no buffers, so it must never really run.
+    microseconds({name: row for name, row in rows.items() if name != BARE}, names, 1, 1)
     torch.cuda.synchronize()
     faults.skip_launches()
     microseconds(rows, names, SIZES, 1)

@@ -59,10 +59,12 @@ def backend_rows(device: torch.device) -> tuple[dict[str, Row], dict[str, Any]]:
     }
 
 
-def microseconds(rows: Mapping[str, Row], names: dict[str, Any], calls: int, rounds: int) -> dict[str, float]:
+def microseconds(
+    rows: Mapping[str, Row], names: dict[str, Any], calls: int, rounds: int, before: str = "pass"
+) -> dict[str, float]:
     """A round is far shorter than a time slice, so drift reaches all rows alike and the median is not
     preempted."""
-    timers = {name: timeit.Timer(row.statement, globals=names) for name, row in rows.items()}
+    timers = {name: timeit.Timer(row.statement, before, globals=names) for name, row in rows.items()}
     times = [{name: timer.timeit(calls) for name, timer in timers.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) * 1e6 / calls for name in timers}
 

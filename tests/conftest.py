@@ -20,6 +20,15 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: left to `make test-slow`")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """GPU kernels are compiled anew for each world size, so the quick suite keeps to two and three ranks."""
+    for item in items:
+        world = getattr(getattr(item, "callspec", None), "params", {}).get("world", 2)
+        if world > 8 or (item.get_closest_marker("gpu") and world not in (2, 3)):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if REAL_GPUS and item.get_closest_marker("virtual_node"):
         pytest.skip("needs the virtual node, and this machine has real GPUs")

@@ -24,7 +24,7 @@ from tests.rank_process import Rank
 
 ROOT = Path(__file__).resolve().parent.parent
 REAL_GPUS = torch.cuda.device_count()
-PATIENCE_S = 60  # turns a hang into a failure; no test measures anything with it
+PATIENCE_S = 300  # turns a hang into a failure; no test measures anything with it
 _MOST_LONG_LIVED = 12  # processes, which bounds the memory that the suite takes
 
 

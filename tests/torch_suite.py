@@ -31,6 +31,8 @@ REWRITES = {
     r"\.cuda\([\w.\[\]]*\)": ".cpu()",
     rf"(\.to|torch\.device)\(\s*{_GPU}\s*\)": r'\1("cpu")',
     rf"\bdevice( ?= ?){_GPU}(?![\w.])": r'device\1"cpu"',
+    r"torch\.cuda\.current_device\(\)": '"cpu"',
+    rf"output_device={_GPU}": "output_device=None",
     r"device_ids=\[[\w.]*\]": "device_ids=None",
     r"torch\.cuda\.(?:set_device|synchronize|manual_seed)\(": "(lambda *args, **kwargs: None)(",
     r"@skip_if_lt_x_gpu\(.*\)\n(?= +(?:@|def test_\w*(?:ddp|DistributedDataParallel)))": "\n",

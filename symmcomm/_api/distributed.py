@@ -20,8 +20,7 @@ from .options import check_options
 from .overlap import check_apart, check_writable
 
 Forward = Callable[[], Any]  # makes the same call on the native backend
-_UNSET = timedelta(milliseconds=-1)
-_CODES = {name: collective.code + BY_SIZE for name, collective in COLLECTIVES.items()}
+FORMS = {name: collective.code + BY_SIZE for name, collective in COLLECTIVES.items()}
 
 
 class Gateway:
@@ -29,19 +28,9 @@ class Gateway:
         options = check_options(native, native.rank(), native.size(), device, fallback=True)
         options = dataclasses.replace(options, may_span_hosts=True)
         self.communicator = Communicator._build(native.get_group_store(), options, native)
-        self._executor, self._call = self.communicator._executor, self.communicator._call
+        self._executor = self.communicator._executor
+        self.repeat = self.communicator._call  # `CallTable.call`, to be given one of `FORMS`
         self.has_kernels = not self._executor.policy.declined
-
-    def repeat(self, name: str, op: Any, detail: Any, options: Any, *tensors: torch.Tensor) -> Any:
-        """Runs a call that has been made before.
-
-        Returns what `CallTable.call` does, so None if it declines.
-        """
-        return (
-            self._call(_CODES[name], op, "auto", detail, options.asyncOp, *tensors)
-            if options.timeout == _UNSET
-            else None
-        )
 
     def submit(
         self, name: str, op: Any, detail: Any, options: Any, buffers: Sequence[Any], forward: Forward

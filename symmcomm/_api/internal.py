@@ -19,7 +19,7 @@ from .._plan.tuned import parse_table, save_table, table_path
 from .._runtime.fallback import Fallback
 from .._runtime.work import BackendWork, Work, followed_by, join_works
 from .communicator import Communicator
-from .distributed import Gateway
+from .distributed import FORMS, Gateway
 from .options import check_options, resolve_group
 from .registry import forget_group, handle_of, resolve
 
@@ -28,6 +28,7 @@ __all__ = [
     "ANY_SIZE",
     "COLLECTIVES",
     "FALLBACK",
+    "FORMS",
     "KERNEL_DTYPES",
     "KERNEL_OPS",
     "KIB",

@@ -11,8 +11,8 @@ enum { FORMS = 32, LOCK_POLL_US = 50000 };
 
 /* Names, or ReduceOps, and their codes. */
 typedef struct {
-    PyObject *codes; /* a dict */
-    PyObject *types; /* of the keys, since an int equals a ReduceOp */
+    PyObject *codes; /* a dict, by name or by hash */
+    PyObject *types; /* that go by their hash */
     PyObject *last;  /* the string that was looked up last, and its code */
     long last_code;
 } Names;
@@ -41,7 +41,10 @@ static long code_of(Names *names, PyObject *name) {
     if (name == names->last) return names->last_code;
     bool text = PyUnicode_CheckExact(name);
     if (!text && PySequence_Contains(names->types, (PyObject *)Py_TYPE(name)) < 1) return -1;
-    PyObject *code = PyDict_GetItem(names->codes, name);
+    /* A ReduceOp's hash is its kind. Comparing two would cost as much as the rest of a call. */
+    PyObject *key = text ? Py_NewRef(name) : PyLong_FromSsize_t(PyObject_Hash(name));
+    PyObject *code = key ? PyDict_GetItem(names->codes, key) : NULL;
+    Py_XDECREF(key);
     if (!code) return -1;
     if (text) {
         Py_XSETREF(names->last, Py_NewRef(name));

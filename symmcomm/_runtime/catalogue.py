@@ -9,7 +9,7 @@ from .. import _C
 from .._engines.interface import Engine
 from .._plan.algorithms import CHOICES
 from .._plan.collectives import COLLECTIVES, Call, Collective
-from .._plan.dtypes import KERNEL_OPS, OPS
+from .._plan.dtypes import OPS
 from .._plan.planner import CallPlan, Policy, plan_call
 from .._plan.signature import is_digested, signature, spell_size
 from .requests import Prepared
@@ -29,9 +29,7 @@ VOCABULARY: tuple[Any, Any, Any, Any] = (
         for each in COLLECTIVES.values()
         for by_size in (False, True)
     },
-    OPS
-    | {getattr(dist.ReduceOp, name.upper()): code for name, code in OPS.items()}
-    | {dist.ReduceOp(getattr(dist.ReduceOp, name.upper())): OPS[name] for name in KERNEL_OPS},
+    OPS | {hash(getattr(dist.ReduceOp, name.upper())): code for name, code in OPS.items()},
     (dist.ReduceOp.RedOpType, dist.ReduceOp),
     CHOICES,
 )

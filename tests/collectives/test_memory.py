@@ -9,12 +9,13 @@ from tests.virtual_node import faults
 
 def workspace(rank):
     with rank.communicator() as comm:
+        check_all_reduce(comm, 4097, torch.bfloat16)
         return comm._executor.engine.geometry.workspace_bytes
 
 
 @pytest.mark.gpu
-def test_default_workspace_at_8_ranks(pool):
-    assert max(pool("cuda", 8).run(workspace)) <= 128 << 20
+def test_set_up_and_the_default_workspace_at_8_ranks(fresh):
+    assert max(fresh("cuda", 8).run(workspace)) <= 128 << 20
 
 
 def steady(rank):

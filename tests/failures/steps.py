@@ -54,7 +54,13 @@ FEW_GPU_PATHS = [
 
 
 def over(paths, gpu_marks=(pytest.mark.gpu,)):
-    cases = [pytest.param(path, marks=gpu_marks if path.kind == "cuda" else ()) for path in paths]
+    """Of a long list of GPU paths, the quick suite takes `FEW_GPU_PATHS`."""
+
+    def marks(path):
+        slow = len(paths) > 6 and path not in FEW_GPU_PATHS
+        return (*gpu_marks, *[pytest.mark.slow] * slow) if path.kind == "cuda" else ()
+
+    cases = [pytest.param(path, marks=marks(path)) for path in paths]
     return pytest.mark.parametrize("path", cases, ids=str)
 
 

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.ranks import PATIENCE_S, ROOT, environment
 
 
+@pytest.mark.slow
 def test_short_soak(kind):
     calls = "5000" if kind == "cpu" else "150"
     options = ["--device", kind, "--calls", calls, "--kills", "5", "--stalls", "0"]

@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.autograd import profiler
 
 from ... import Communicator
-from ..._api.internal import Gateway, Work, forget_group, join_works
+from ..._api.internal import FORMS, Gateway, Work, forget_group, join_works
 from ..._base.modes import hidden_from_dynamo
 from .native import register_all
 from .profiling import profiled
@@ -19,6 +20,8 @@ from .work import Other, Ours
 Tensors = list[torch.Tensor]
 
 _CPU = torch.device("cpu")
+_UNSET = timedelta(milliseconds=-1)
+_ALL_REDUCE = FORMS["all_reduce"]
 _AVG = dist.ReduceOp.AVG
 _POINT_TO_POINT = ("send", "recv", "recv_anysource")
 # Not every release of torch has them all.
@@ -84,7 +87,9 @@ class Collectives:
         if profiler._is_profiler_enabled:
             issue = functools.partial(self._issue, name, op, detail, opts, buffers, native)
             done = profiled(name, not buffers or _first_tensor(buffers).is_cpu, issue)
-        elif (done := self._latest.repeat(name, op, detail, opts, *buffers)) is None:
+        elif opts.timeout != _UNSET or not (
+            done := self._latest.repeat(FORMS[name], op, "auto", detail, opts.asyncOp, *buffers)
+        ):
             done = self._issue(name, op, detail, opts, buffers, native)
         return None if done is True else self._hand_out(done)
 
@@ -95,8 +100,9 @@ class Collectives:
         if buffers and _is_integer_average(op, _first_tensor(buffers)):
             return forward()
         self._latest = gateway = self._gateway(_first_tensor(buffers).device if buffers else _CPU)
-        op = opts.reduceOp if op == dist.ReduceOp.PREMUL_SUM else op  # with its factor
-        done = gateway.repeat(name, op, detail, opts, *buffers)
+        done = opts.timeout == _UNSET and gateway.repeat(
+            FORMS[name], op, "auto", detail, opts.asyncOp, *buffers
+        )
         return done or gateway.submit(name, op, detail, opts, buffers, forward)
 
     def _forward(self, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -135,17 +141,21 @@ class Collectives:
     def allreduce(self, tensors: Tensors, opts: Any) -> Any:
         if len(tensors) != 1:
             return self._forward("allreduce", tensors, opts)
-        return self._run(
-            "all_reduce", opts.reduceOp.op, None, opts, (*tensors, *tensors), "allreduce", tensors
-        )
+        (tensor,) = tensors
+        # The start of `_run`, written out: a second frame is a sixth of what the commonest call costs.
+        if not (self._native_block or profiler._is_profiler_enabled) and opts.timeout == _UNSET:
+            done = self._latest.repeat(_ALL_REDUCE, opts.reduceOp, "auto", None, opts.asyncOp, tensor, tensor)
+            if done is not None:
+                return None if done is True else self._hand_out(done)
+        return self._run("all_reduce", opts.reduceOp, None, opts, (tensor, tensor), "allreduce", tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
         if not tensors:
             return self._hand_out(join_works([], []))
-        if any(_is_integer_average(opts.reduceOp.op, tensor) for tensor in tensors):
+        if any(_is_integer_average(opts.reduceOp, tensor) for tensor in tensors):
             return self._forward("allreduce_coalesced", tensors, opts)
         return self._run(
-            "all_reduce_coalesced", opts.reduceOp.op, None, opts, (*tensors,), "allreduce_coalesced", tensors
+            "all_reduce_coalesced", opts.reduceOp, None, opts, (*tensors,), "allreduce_coalesced", tensors
         )
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Any:
@@ -157,7 +167,7 @@ class Collectives:
         return self._run("all_gather", "sum", None, opts, (input, output), "_allgather_base", output, input)
 
     def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        op = opts.reduceOp.op
+        op = opts.reduceOp
         return self._run(
             "reduce_scatter", op, None, opts, (input, output), "_reduce_scatter_base", output, input
         )
@@ -186,7 +196,7 @@ class Collectives:
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         if not self._splits_evenly(outputs, inputs):
             return self._forward("reduce_scatter", outputs, inputs, opts)
-        op = opts.reduceOp.op
+        op = opts.reduceOp
         return self._run(
             "reduce_scatter", op, None, opts, (*inputs, *outputs), "reduce_scatter", outputs, inputs
         )
