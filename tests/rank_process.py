@@ -3,6 +3,8 @@
 Importing torch takes seconds, so one parent does it and forks each rank on request.
 """
 
+import gc
+import importlib
 import os
 import pickle
 import signal
@@ -101,6 +103,12 @@ def fork_on_request(requests):
 
 
 def main():
+    slow_to_import = ["pytest", "hypothesis"]
     if torch.version.cuda:
-        import cuda.bindings.driver  # noqa: F401 (slow to import, and touches no driver yet)
+        slow_to_import += ["cuda.bindings.driver", "cuda.bindings.nvrtc", "triton.compiler"]
+    if "_virtual_node" in sys.modules or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        slow_to_import += ["torch._dynamo", "torch._functorch.aot_autograd"]  # these may start a real driver
+    for name in slow_to_import:
+        importlib.import_module(name)
+    gc.freeze()  # so that the ranks go on sharing these pages
     fork_on_request(socket.socket(fileno=int(sys.argv[1])))

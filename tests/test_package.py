@@ -25,6 +25,7 @@ def run(*command, cwd=ROOT, kind="cpu", **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     litter = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__")
@@ -90,7 +91,7 @@ def test_a_dataclass_does_not_pass_on_the_docstring_that_python_gives_it():
     assert Undocumented.__doc__ and not has_docstring(Undocumented)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", pytest.param("docs/api.md", marks=pytest.mark.slow)])
 def test_the_manuals_example_runs(tmp_path, kind, page):
     (script,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     if kind == "cuda":  # so that it also runs with one GPU or none, where NCCL does not

@@ -44,7 +44,7 @@ class CallPlan(NamedTuple):
 
     @property
     def falls_back(self) -> bool:
-        return self.algorithm is FALLBACK
+        return self.algorithm == FALLBACK  # a plan may have come from another process
 
     def public(self) -> Plan:
         return Plan(self.algorithm.name, None if self.falls_back else self.kernels, self.reason)

@@ -196,12 +196,12 @@ def with_the_cache_locked(rank):
         with locks[-1]:
             return compile_kernel(stem, *args)
 
-    os.environ["SYMMCOMM_CACHE_DIR"] = rank.folder
-    with mock.patch.multiple(cache, _LOCK_S=0.05, _build=build_behind_a_lock):
-        assert comm.all_gather(rows(rank)).tolist() == rows(rank).tolist()
+    os.environ["SYMMCOMM_CACHE_DIR"] = f"{rank.folder}/{rank.rank}"
+    with mock.patch.multiple(cache, CALL_PATIENCE_S=0.05, _build=build_behind_a_lock):
+        assert comm.broadcast(rows(rank), 0)[0].tolist() == [0, 1, 2, 3]
     return len(locks)
 
 
 @pytest.mark.gpu
 def test_a_held_lock_in_the_kernel_cache_does_not_hang_a_call(fresh):
-    assert fresh("cuda", 1).run(with_the_cache_locked) == [1]
+    assert fresh("cuda", 2).run(with_the_cache_locked) == [1, 1]

@@ -29,7 +29,7 @@ def spoil_one_value():
 
         return bind
 
-    Workload.on, Workload.on_route = spoiled(Workload.on), spoiled(Workload.on_route)
+    Workload.on = spoiled(Workload.on)
 
 
 def _run(request):

@@ -80,7 +80,10 @@ def test_choices(start, flags, rows, algorithm):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("flags", "algorithm"),
-    [("--algorithm two_shot --kernels triton -G 2", "two_shot/triton"), ("", "push_one_shot/triton")],
+    [
+        pytest.param("--algorithm two_shot --kernels triton -G 2", "two_shot/triton", marks=pytest.mark.slow),
+        ("", "push_one_shot/triton"),
+    ],
 )
 def test_on_gpus(start, flags, algorithm):
     command = start(f"{QUICK} -e 4k -f 4 -g 2 --device cuda {flags}", "cuda").wait()
@@ -148,6 +151,7 @@ def test_ranks_die_with_the_command(endless):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_eight_ranks_starting_together_compile_each_kernel_once(start, tmp_path):
     variables = {"SYMMCOMM_CACHE_DIR": str(tmp_path), "SYMMCOMM_LOG": "info"}
     line = "bench -g 8 --device cuda --backend gloo --no-baseline -e 1k -n 1"

@@ -57,6 +57,7 @@ def test_a_missing_package_is_told_from_a_failure(
 
 @pytest.mark.gpu
 @pytest.mark.virtual_node
+@pytest.mark.slow
 def test_the_one_gpu_mode_runs_to_the_end_on_the_virtual_node(tmp_path):
     command = [sys.executable, "-m", "bench.gpu_check", "--output", tmp_path / "a.json"]
     command += ["--only", "bench", "one_gpu_4"]

@@ -30,7 +30,7 @@ def scattered(rank, kernels):
 
 
 @ENGINES
-@pytest.mark.parametrize("world", [2, 3, 8])
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.slow), 3, 8])
 @pytest.mark.parametrize("check", [gathered, scattered])
 def test_exact(pool, kind, kernels, world, check):
     pool(kind, world).run(check, kernels)

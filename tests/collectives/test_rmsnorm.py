@@ -44,7 +44,13 @@ def shapes(rank, dtype):
 
 
 @pytest.mark.parametrize(
-    ("world", "dtype"), [*((3, dtype) for dtype in FLOATS), (8, torch.bfloat16)], ids=str
+    ("world", "dtype"),
+    [
+        (3, torch.bfloat16),
+        (8, torch.bfloat16),
+        *(pytest.param(3, dtype, marks=pytest.mark.slow) for dtype in FLOATS[:2]),
+    ],
+    ids=str,
 )
 def test_matches_the_unfused_steps_on_every_rank(pool, kind, world, dtype):
     first, *others = pool(kind, world).run(shapes, dtype)

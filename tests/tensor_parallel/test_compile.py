@@ -17,6 +17,12 @@ def compiler(rank):
     return "inductor" if rank.kind == "cpu" or real_gpus() else "aot_eager"
 
 
+def whole_compiler(test):
+    """On a CPU these run Inductor, whose C++ takes most of a minute to build."""
+    kinds = [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+    return pytest.mark.parametrize("kind", kinds)(test)
+
+
 def only_compiling(first):
     return torch.compiler.set_stance("default" if first else "fail_on_recompile")
 
@@ -69,6 +75,7 @@ def dynamic_shapes(rank):
             assert_same_bits(found, wanted.cpu(), index)
 
 
+@whole_compiler
 def test_one_graph_serves_every_shape_with_the_eager_bits(backend, kind):
     backend(kind, 2).run(dynamic_shapes)
 
@@ -105,6 +112,7 @@ def compiled_block(rank):
         block.assert_matches(rank, result, whole, tokens)
 
 
+@whole_compiler
 def test_a_compiled_block_matches_forward_and_backward(backend, kind):
     backend(kind, 2).run(compiled_block)
 

@@ -103,6 +103,7 @@ def generate(rank, sharded):
     return tokens[0].tolist(), sharded and calls(symmcomm.get_communicator(device="cpu"))
 
 
+@pytest.mark.slow
 def test_transformers_generates_the_unsharded_tokens(fresh):
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")

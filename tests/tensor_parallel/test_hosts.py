@@ -74,11 +74,11 @@ def logged():
 
 
 def job(rank):
-    join_backend(rank)
-    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "inside"))
     tensors = inputs(4, 1000, torch.float32)
     result = tensors[rank.rank].clone()
     with logged() as records:
+        join_backend(rank)
+        mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("across", "inside"))
         with expect_calls(rank, kernels=1, group=mesh.get_group("inside")):
             dist.all_reduce(result, group=mesh.get_group("inside"))
         with expect_calls(rank, fallback=2, group=mesh.get_group("across")):

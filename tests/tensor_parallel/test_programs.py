@@ -61,6 +61,7 @@ def reference_text(rank, count):
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.nccl])])
+@pytest.mark.slow
 def test_the_benchmark_decodes_what_transformers_does(fresh, kind):
     pytest.importorskip("transformers")
     ranks = fresh(kind, 2)

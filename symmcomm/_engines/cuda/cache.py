@@ -19,7 +19,9 @@ from ..._base.environment import cache_dir, log
 from . import compiler
 from .compiler import Variant
 
-_LOCK_S = 10.0  # a kernel compiles in a few seconds
+# How long to wait for another process's compiler, which takes a few seconds, or longer when all ranks start
+# at once.
+CALL_PATIENCE_S, SET_UP_PATIENCE_S = 10.0, 45.0
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,12 @@ def _read(stem: Path) -> CachedKernel | None:
         return None
 
 
-def _build(stem: Path, variant: Variant, arch: int) -> CachedKernel:
+def _build(stem: Path, variant: Variant, arch: int, patience_s: float) -> CachedKernel:
     stem.parent.mkdir(parents=True, exist_ok=True)
     # Ranks that start together queue here, and all but the first find the kernel built.
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(stem.with_suffix(".lock")).acquire(_LOCK_S))
+            stack.enter_context(filelock.FileLock(stem.with_suffix(".lock")).acquire(patience_s))
         except filelock.Timeout:  # its holder may be stopped, and the lock only saves work
             log.warning("%s is held by another process; compiling without it", stem.with_suffix(".lock"))
         if kernel := _read(stem):
@@ -94,7 +96,7 @@ def _build_aside(name: str, variant: Variant, arch: int) -> CachedKernel:
     _warn_unwritable(cache_dir())
     folder = tempfile.mkdtemp(prefix="symmcomm-")
     try:
-        kernel = _build(Path(folder, name), variant, arch)
+        kernel = _build(Path(folder, name), variant, arch, 0)
     except BaseException:
         shutil.rmtree(folder)
         raise
@@ -102,12 +104,12 @@ def _build_aside(name: str, variant: Variant, arch: int) -> CachedKernel:
     return kernel
 
 
-def cached_kernel(variant: Variant, arch: int) -> CachedKernel:
+def cached_kernel(variant: Variant, arch: int, in_call: bool = False) -> CachedKernel:
     """Returns the kernel from the cache, compiling it first if it is missing or damaged."""
     key = hashlib.sha256(_toolchain(variant.language) + repr(variant).encode()).hexdigest()[:16]
     name = f"{variant}-sm_{arch}-{key}"
     stem = cache_dir() / "kernels" / name
     try:
-        return _read(stem) or _build(stem, variant, arch)
+        return _read(stem) or _build(stem, variant, arch, CALL_PATIENCE_S if in_call else SET_UP_PATIENCE_S)
     except OSError:
         return _build_aside(name, variant, arch)

@@ -137,7 +137,7 @@ class CudaEngine(KernelEngine):
                     f"kernel {launch.variant} is not loaded yet, and cannot be during CUDA graph capture:"
                     " make the same call once on every rank before capturing"
                 )
-            handle, shared_bytes = modules.load(self._index, launch.variant, self._arch)
+            handle, shared_bytes = modules.load(self._index, launch.variant, self._arch, in_call=True)
             words, patches = array("Q", launch.words).tobytes(), bytes(itertools.chain(*launch.patches))
             packed.append((handle, launch.blocks, launch.variant.threads, shared_bytes, words, patches))
         return self._launcher.prepare(packed)

@@ -24,11 +24,11 @@ def is_loaded(index: int, variant: Variant) -> bool:
     return (index, variant) in _loaded
 
 
-def load(index: int, variant: Variant, arch: int) -> Function:
+def load(index: int, variant: Variant, arch: int, in_call: bool = False) -> Function:
     """Threads that race here load it twice, which is better than one waiting on the other's compiler."""
     if not is_loaded(index, variant):
         try:
-            kernel = cached_kernel(variant, arch)
+            kernel = cached_kernel(variant, arch, in_call)
         except Exception as error:  # a compiler can raise anything
             raise Obstacle(f"kernel {variant} does not compile: {error}", Cause.NO_KERNELS) from error
         try:
