@@ -78,7 +78,7 @@ class CallTable:
         """Runs a complete prepared call. Returns None if it did nothing, and True after a synchronous call.
 
         Otherwise it returns, still under the lock, what the executor makes of the outcome:
-        `issued(results)`, `suspended(tensors, prepared)` or `failed(results, status or exception)`.
+        `issued(results)`, `suspended(tensors, prepared)` or `failed(results, prepared, status or exception)`.
         """
 
     def run(self, prepared: Prepared, buffers: list[torch.Tensor], timeout_ns: int, /) -> int:

@@ -123,6 +123,7 @@ class Communicator:
         self._executor = self._outcome.executor
         self._lifetime = Lifetime(self._executor, lambda: self.timeout)
         self._executor.watchdog.duties.append(self._follow_group)
+        self._executor.watchdog.duties.append(lambda: self._executor.notifier.relieve(self._timeout))
         self._call = self._executor.table.call
         self._name = f"{handles.COMMUNICATOR}{next(_numbers)}"
         self._place = handles.describe_place(options.rank, options.world)
@@ -170,6 +171,11 @@ class Communicator:
         if seconds != self._timeout:
             self._timeout = seconds
             self._executor.watchdog.control.set_timeout(seconds)
+
+    def _refuse(self, error: Exception) -> Exception:
+        if not is_dynamo_compiling():
+            self._executor.refusals.note(error)
+        return error
 
     def _submit(self, collective: Collective, *arguments: Any, timeout: float | None = None) -> Any:
         return plainly(calls.submit, self._executor, collective, *arguments, timeout=timeout)
@@ -238,7 +244,7 @@ class Communicator:
         if type(tensors) is not list and (
             isinstance(tensors, torch.Tensor) or not isinstance(tensors, Iterable)
         ):
-            raise TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}")
+            raise self._refuse(TypeError(f"tensors must be a list of tensors, not {type(tensors).__name__}"))
         tensors = list(tensors)
         if is_dynamo_compiling() and async_op:
             return outside_the_graph(self.all_reduce_coalesced, tensors, op, async_op=True)

@@ -41,7 +41,7 @@ def all_reduce(
     elif async_op:
         return tracing.outside_the_graph(all_reduce, tensor, op, group, async_op)
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}")
+        raise _refuse(group, TypeError(f"tensor must be a torch.Tensor, not {type(tensor).__name__}"))
     if is_dynamo_compiling() or (is_tracing() and _is_traceable(tensor, group)):
         result = tracing.ops.all_reduce(
             tensor.detach(), tracing.name(op, tensor.dtype), "auto", group_handle(group)
@@ -52,13 +52,25 @@ def all_reduce(
     return done if async_op else None
 
 
+def _refuse(group: Any, error: Exception) -> Exception:
+    """The peers may be in the call, most likely on the device of the last one."""
+    communicator = (
+        None if is_dynamo_compiling() else latest.get(_world.default_pg if group is None else group)
+    )
+    return communicator._refuse(error) if communicator else error
+
+
 def _is_traceable(tensor: torch.Tensor, group: Any) -> bool:
     member = group is not dist.GroupMember.NON_GROUP_MEMBER
     return member and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _eagerly(tensor: torch.Tensor, op: Op, group: Any, async_op: bool) -> Any:
-    name, device, handshake = op_name(op, tensor.dtype), tensor.device, None
+    try:
+        name, device, handshake = op_name(op, tensor.dtype), tensor.device, None
+    except (TypeError, ValueError) as error:
+        _refuse(group, error)
+        raise
     member = group is not dist.GroupMember.NON_GROUP_MEMBER
     if member and device.type in ("cpu", "cuda") and not is_fake(tensor):
         key = resolve_group(group)

@@ -14,7 +14,7 @@ from .._runtime.fallback import backend_of
 from . import handles, tracing
 from .communicator import Communicator, by_name
 from .escort import Escort
-from .options import check_device, resolve_group
+from .options import check_device, check_options, resolve_group
 
 _UNREGISTERED = "unregistered group "
 
@@ -89,6 +89,12 @@ def escort_of(group: dist.ProcessGroup | None) -> Escort:
     return entry.escort
 
 
+def _build(group: dist.ProcessGroup, device: torch.device) -> Communicator:
+    """Under a prefix of its own, since another thread may be building a `Communicator` on the same group."""
+    options = check_options(group, group.rank(), group.size(), device, fallback=True)
+    return Communicator._build(dist.PrefixStore("shared/", group.get_group_store()), options, group)
+
+
 def get_communicator(
     group: dist.ProcessGroup | None = None, device: torch.device | str | int | None = None
 ) -> Communicator:
@@ -107,7 +113,7 @@ def get_communicator(
         with entry.building[device]:
             if device not in entry.communicators:
                 ours = getattr(backend_of(group, device), "communicator_on", None)  # our backend has its own
-                entry.communicators[device] = ours(device) if ours else Communicator(group, device)
+                entry.communicators[device] = ours(device) if ours else _build(group, device)
     return entry.communicators[device]
 
 

@@ -3,13 +3,16 @@
 As in eager mode, autograd does not see the collectives.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.compiler import is_dynamo_compiling
 
+from .._C import STRIDED, inspect
 from .._plan.dtypes import OPS
 from .._runtime.work import new_work
 from .checks import op_name
@@ -57,8 +60,16 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None, async_op: bool = Fal
             raise TypeError("out must have the input's dtype")
         if not torch.jit.is_tracing() and out.shape != result.shape:
             raise ValueError("out must have the result's shape")
-        if is_dynamo_compiling() or not torch.jit.is_tracing():
+        if is_dynamo_compiling():
             out.detach().copy_(result)
+        elif not torch.jit.is_tracing():
+            real = (
+                type(out) in (torch.Tensor, torch.nn.Parameter)
+                and inspect(out) >= STRIDED
+                and not out.is_inference()
+            )
+            with _unsafe_preserve_version_counter(out) if real else contextlib.nullcontext():
+                out.detach().copy_(result)
         else:  # that tracer does not follow a write through an alias
             with torch.no_grad():
                 out.copy_(result)

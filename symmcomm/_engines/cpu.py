@@ -72,7 +72,7 @@ class CpuEngine(KernelEngine):
         if call.collective.batched and not plan.packed:
             messages = [(index, index, size, size) for index, size in enumerate(call.part_bytes())]
         else:
-            messages = [(0, 1, call.bytes, call.bytes * call.collective.pieces(1, self._world))]
+            messages = [(0, 1, call.bytes, call.result_bytes(self._rank, self._world))]
         dtype = KERNEL_DTYPES[call.dtype] if call.collective.reduces else layout.BYTES
         codes = dtype, KERNEL_OPS[call.op], int(call.detail("src"))
         return Program(self._native.prepare(plan.algorithm.stem, signature, *codes, messages))

@@ -98,9 +98,9 @@ static PyObject *report(PyObject *executor, int status, Prepared *prepared, cons
     }
     PyObject *list = list_tensors(form, tensors, count, status != SUSPENDED);
     if (list) {
-        PyObject *arguments[] = {executor, list, cause ? cause : (PyObject *)prepared};
+        PyObject *arguments[] = {executor, list, (PyObject *)prepared, cause};
         PyObject *name = cause ? failed_name : status ? suspended_name : issued_name;
-        answer = PyObject_VectorcallMethod(name, arguments, status ? 3 : 2, NULL);
+        answer = PyObject_VectorcallMethod(name, arguments, cause ? 4 : status ? 3 : 2, NULL);
     }
     Py_XDECREF(list);
     Py_XDECREF(cause);

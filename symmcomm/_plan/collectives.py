@@ -99,6 +99,13 @@ class Call(NamedTuple):
         whole = any(buffer.shape == SHAPE_WHOLE for buffer in self.collective.buffers)
         return self.bytes * (world if whole else 1)
 
+    def result_bytes(self, rank: int, world: int) -> int:
+        """Of the target, which a failure fills with NaN. A root's is its input, and is never written."""
+        return 0 if self.is_root(rank) else self.bytes * self.collective.pieces(1, world)
+
+    def is_root(self, rank: int) -> bool:
+        return self.detail("src", -1) == rank
+
     def detail(self, name: str, default: float = 0) -> float:
         return dict(zip(self.collective.details, self.details, strict=False)).get(name, default)
 

@@ -225,10 +225,10 @@ class Executor:
         try:
             return plainly(lambda: self._enqueue([request(prepared, tensors)], results, None, resumes=True))
         except BaseException as error:
-            self.failed(results, error)
+            self.failed(results, prepared, error)
 
-    def failed(self, results: Tensors, outcome: int | BaseException) -> NoReturn:
-        with self._after_commit(results):
+    def failed(self, results: Tensors, prepared: Prepared, outcome: int | BaseException) -> NoReturn:
+        with self._after_commit([] if prepared.call.is_root(self.rank) else results):
             if isinstance(outcome, BaseException):
                 raise outcome
             self._raise_for(outcome)
@@ -249,7 +249,7 @@ class Executor:
                 self._blame_device(error)
                 raise
         except CollectiveError:
-            fill_with_nan(_targets(requests))
+            fill_with_nan(_targets(requests, self.rank))
             raise
 
     @contextlib.contextmanager
@@ -271,7 +271,7 @@ class Executor:
                         f"failed in mid-call, with {error!r}" if isinstance(error, Exception) else ""
                     )
             finally:
-                fill_with_nan(_targets(affected))
+                fill_with_nan(_targets(affected, self.rank))
             raise
 
     def _capturing(self) -> bool:
@@ -329,7 +329,9 @@ def _group_errors() -> Iterator[None]:
         raise _GroupError from error
 
 
-def _targets(affected: Sequence[Request] | Tensors) -> Tensors:
+def _targets(affected: Sequence[Request] | Tensors, rank: int) -> Tensors:
     return [
-        tensor for each in affected for tensor in (each.targets() if isinstance(each, Request) else [each])
+        tensor
+        for each in affected
+        for tensor in (each.targets(rank) if isinstance(each, Request) else [each])
     ]

@@ -21,7 +21,8 @@ _open: set["Lifetime"] = set()
 
 def is_orderly() -> bool:
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
-    return error is None or (isinstance(error, SystemExit) and not error.code)
+    harmless = error is None or isinstance(error, StopIteration | GeneratorExit)
+    return harmless or (isinstance(error, SystemExit) and not error.code)
 
 
 class Lifetime:

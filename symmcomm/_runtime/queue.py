@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -26,15 +27,14 @@ class Task:
 class Worker:
     """Runs tasks in order on one thread, started on first use. Unlike an executor, it never holds up exit."""
 
-    def __init__(self, name: str, lasting: bool = True) -> None:
-        """Unless it is `lasting`, it serves one task."""
-        self._lasting = lasting
+    def __init__(self, name: str) -> None:
         self.tasks: deque[Task] = deque()  # the first may be running
         self._name = name
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.RLock()  # a signal handler may close the communicator
         self._stopped = False
+        self._seen: tuple[Task | None, float] = None, 0  # the first task, and since when
 
     def _run(self, mine: list[threading.Thread]) -> None:
         # A thread whose start was interrupted is not the worker, and must leave.
@@ -44,7 +44,6 @@ class Worker:
         while self.tasks or not self._stopped:
             if self.tasks:
                 self._complete(self.tasks[0])
-                self._stopped |= not self._lasting
             else:
                 self._wake.get()
 
@@ -92,6 +91,21 @@ class Worker:
         except IndexError:
             return
         last.done.wait()
+
+    def relieve(self, seconds: float) -> None:
+        """Once one task has taken that long, runs those behind it on another thread too: it may be waiting
+        for them.
+
+        Call it now and then, and only for tasks that may run twice.
+        """
+        tasks, now = list(self.tasks), time.monotonic()
+        if not tasks or tasks[0] is not self._seen[0]:
+            self._seen = tasks[0] if tasks else None, now
+        elif tasks[1:] and now - self._seen[1] > seconds:
+            actions, self._seen = [task.action for task in tasks[1:] if task.action], (tasks[0], now)
+            threading.Thread(
+                target=lambda: [action() for action in actions], name=self._name, daemon=True
+            ).start()
 
     def stop(self, seconds: float) -> None:
         with self._lock:

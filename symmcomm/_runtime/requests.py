@@ -29,8 +29,9 @@ class Request(NamedTuple):
     def needs_fallback(self) -> bool:
         return self.prepared.plan.falls_back and not self.handed_on
 
-    def targets(self) -> list[torch.Tensor]:
-        return [part for buffer in self.buffers if buffer.written for part in buffer.parts]
+    def targets(self, rank: int) -> list[torch.Tensor]:
+        buffers = () if self.prepared.call.is_root(rank) else self.buffers
+        return [part for buffer in buffers if buffer.written for part in buffer.parts]
 
     def storages(self) -> set[int]:
         return {part.untyped_storage().data_ptr() for buffer in self.buffers for part in buffer.parts}

@@ -16,12 +16,15 @@ from .._base.waiting import wait_until
 from .._engines.interface import DeviceError, Marker
 from .._health.watchdog import Watchdog
 from ..errors import CollectiveError
-from .queue import Task, Worker
+from .queue import Worker
 
 Finish = Callable[[float], bool]  # whether the results were complete in that many seconds; raises a failure
 
 _GIVE_UP_S = 0.2  # for a kernel to see the abort word and fill its output; a stalled GPU never does
 _SPIN_S = 0.001
+_FOLLOW_S = 1.0
+
+_follower = Worker("symmcomm-follower")  # of calls that have ended already
 
 
 class StillRunningError(TimeoutError, RuntimeError):
@@ -166,18 +169,21 @@ def new_work(results: list[torch.Tensor], finish: Finish = _at_once, notifier: W
 
 
 def followed_by(work: Work, action: Callable[[], None]) -> Work:
-    """Ends once another thread has seen `work` end, and has then run `action`."""
+    """Has another thread run `action` when `work` ends. Waiting for the result gives that thread a moment."""
+    once, ended = threading.Lock(), threading.Event()
 
     def follow() -> None:
-        try:
+        with contextlib.suppress(Exception):  # it is the caller's to see
             work.wait()
-        finally:
+        if once.acquire(blocking=False):
             action()
+            ended.set()
 
-    task, follower = Task(follow), Worker("symmcomm-follower", lasting=False)
-    follower.start()
-    follower.add(task)
-    return new_work(work._results, task.finish, Worker("symmcomm-futures", lasting=False))
+    def finish(seconds: float) -> bool:
+        return work._finish(seconds) and (ended.wait(min(seconds, _FOLLOW_S)) or True)
+
+    (work._notifier or _follower).submit(follow)
+    return new_work(work._results, finish, work._notifier)
 
 
 def join_works(results: list[torch.Tensor], parts: Sequence[dist.Work]) -> Work:
@@ -210,9 +216,14 @@ class _Joined(Work):
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if not self._parts or any(tensor.is_cuda for tensor in self._results):
             return _completed(self.result())
-        return torch.futures.collect_all([part.get_future() for part in self._parts]).then(
-            lambda _: self.result()
-        )
+        futures = [part.get_future() for part in self._parts]
+
+        def settle(_: object) -> list[torch.Tensor]:
+            for future in futures:  # not `wait`: Gloo runs callbacks before it marks its work as complete
+                future.value()
+            return self._results
+
+        return torch.futures.collect_all(futures).then(settle)
 
 
 def _completed(results: list[torch.Tensor]) -> torch.futures.Future[list[torch.Tensor]]:
@@ -223,8 +234,7 @@ def _completed(results: list[torch.Tensor]) -> torch.futures.Future[list[torch.T
 
 @hidden_from_dynamo
 class BackendWork(Work):
-    """A `Work` as `torch.distributed` expects one from a backend. Waiting for a GPU only orders the
-    stream."""
+    """A `Work` as `torch.distributed` expects one: waiting for a GPU only orders the stream."""
 
     __slots__ = ()
 

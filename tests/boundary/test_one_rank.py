@@ -37,6 +37,9 @@ def object_alone(rank, trouble):
         if trouble == "freed":
             with pytest.raises(ValueError, match="freed"):
                 way.sum(with_storage(rows(rank, 7), 0))
+        elif trouble == "NoneType":
+            with pytest.raises(TypeError, match="NoneType"):
+                way.sum(None)
         else:
             full = mock.patch.object(staging.Buffer, "stage", side_effect=torch.OutOfMemoryError("no room"))
             with full, pytest.raises(torch.OutOfMemoryError):
@@ -46,7 +49,12 @@ def object_alone(rank, trouble):
 
 @pytest.mark.parametrize(
     ("way", "trouble"),
-    [*((way, "freed") for way in IN_PLACE), *((way, "no room") for way in WAYS if way != "compiled")],
+    [
+        *((way, "freed") for way in IN_PLACE),
+        ("function", "NoneType"),
+        ("communicator", "NoneType"),
+        *((way, "no room") for way in WAYS if way != "compiled"),
+    ],
 )
 def test_a_refusal_on_one_rank_reaches_the_others(pair, way, trouble):
     pair.run(ways.keep, way, steps.FOREVER_S)

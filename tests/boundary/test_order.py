@@ -1,18 +1,21 @@
 """`Work`, order and growth: what `torch.distributed` documents, in C++ hands too."""
 
 import gc
+import os
 import sys
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
 import symmcomm
 from tests.boundary import ways
 from tests.boundary.ways import DISPATCHED, IN_PLACE, check, over, rows
 from tests.failures import steps
+from tests.tensor_parallel.helpers import calls
 
 ON_CPU = pytest.mark.parametrize("kind", ["cpu"])
 
@@ -182,3 +185,91 @@ def grow(rank, way):
 @over(["communicator", "backend"])
 def test_ten_times_the_tensors_or_calls_take_about_ten_times_the_steps(pair, way):
     pair.run(grow, way)
+
+
+def build_beside_a_first_async_call(rank):
+    for _ in range(5):
+        group, tensor = dist.new_group(backend="gloo"), rows(rank)
+        work = symmcomm.all_reduce(tensor, group=group, async_op=True)
+        with symmcomm.Communicator(group, "cpu") as comm:
+            check(rank, comm.all_reduce(rows(rank, scale=100)), 100)
+        work.get_future().wait()
+        check(rank, tensor)
+        dist.destroy_process_group(group)
+    del group, comm
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
+
+
+def test_a_first_asynchronous_call_neither_crosses_another_set_up_nor_leaks_its_group(fresh):
+    ranks = fresh("cpu", 2)
+    ranks.run(ways.join)
+    assert ranks.run(build_beside_a_first_async_call) == ranks.run(build_beside_a_first_async_call)
+
+
+def sparse_future_and_barrier(rank, way):
+    summing, tensors = ways.shared(rank, way), [rows(rank).to_sparse() for _ in range(2)]
+    summing.start(tensors[0]).get_future().wait()
+    work = summing.start(tensors[1])
+    dist.barrier(summing.group)
+    for tensor in tensors:
+        check(rank, tensor.to_dense())
+    work.wait()
+
+
+@over(["function", "backend"])
+@ON_CPU
+def test_a_sparse_calls_future_completes_and_a_barrier_follows_it(pair, way):
+    pair.run(sparse_future_and_barrier, way)
+
+
+def barriers_by_device(rank):
+    group = ways.shared(rank, "backend").group
+    comms = [symmcomm.get_communicator(group, device) for device in ("cpu", rank.device)]
+    comms[1].barrier()
+    dist.all_reduce(rows(rank), group=group)
+    before = [calls(comm) for comm in comms]
+    dist.barrier(group)
+    return [(calls(comm) - earlier)["kernels"] for comm, earlier in zip(comms, before, strict=True)]
+
+
+@pytest.mark.parametrize("kind", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_backends_barrier_meets_on_the_host_even_after_gpu_calls(pair):
+    assert pair.run(barriers_by_device) == [[1, 0]] * 2
+
+
+def with_works_registered(rank):
+    with functional.allow_inflight_collective_as_graph_input_ctx():
+        for _ in range(2):
+            check(rank, functional.wait_tensor(ways.shared(rank, "backend").sum(rows(rank))))
+
+
+@ON_CPU
+def test_a_synchronous_call_may_be_waited_for_as_a_graph_input(pair):
+    pair.run(with_works_registered)
+
+
+def chain_onto_a_later_future(rank):
+    futures = rank.kept["futures"] = [rank.kept["way"].start(rows(rank)).get_future() for _ in range(2)]
+    futures.append(futures[0].then(lambda _: futures[1].wait()))
+
+
+def two_calls(rank):
+    for _ in range(2):
+        check(rank, rank.kept["way"].sum(rows(rank)))
+
+
+def wait_for_the_chain(rank):
+    comm = rank.kept["way"].comm
+    comm.check()
+    comm.timeout = 0.05
+    check(rank, rank.kept.pop("futures")[2].wait()[0])
+
+
+@ON_CPU
+def test_a_callback_that_waits_for_a_later_future_is_freed(pair):
+    pair.run(ways.keep, "backend")
+    pair.run_on([0], chain_onto_a_later_future)
+    pair.run_on([1], two_calls)
+    pair.run_on([0], wait_for_the_chain)
+    pair.run(ways.drop)

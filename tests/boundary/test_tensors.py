@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import symmcomm
 from tests.boundary import ways
+from tests.boundary.test_tracers import Dispatch
 from tests.boundary.ways import IN_PLACE, WIDTH, check, over, rows
 
 
@@ -156,6 +157,8 @@ def backward_through_a_strided_view(rank, way):
     leaf = rows(rank).requires_grad_()
     saved = (leaf * 1).exp()  # whose backward needs its result unchanged, as far as autograd knows
     ways.shared(rank, way).sum(saved[:, ::2])
+    with Dispatch():
+        ways.shared(rank, way).sum(saved)
     saved.sum().backward()
     assert torch.equal(leaf.grad, saved)
 

@@ -117,3 +117,26 @@ def plans(rank):
 
 def test_plan_names_what_each_collective_then_runs(pool, kind):
     pool(kind, 3).run(plans)
+
+
+def broadcast_alone(rank):
+    comm, tensor = rank.kept["comm"], steps.ones(rank)
+    for _ in range(2):  # the call that fails, and a later one
+        steps.caught(lambda: (comm.broadcast(tensor, 0), comm.check()))
+        assert (tensor.isnan() if rank.rank else tensor == 1).all()
+
+
+def warm_up(rank, kernels):
+    steps.connect(rank, kernels=kernels)
+    rank.kept["comm"].broadcast(steps.ones(rank), 0)
+    rank.kept["comm"].check()
+
+
+@ENGINES
+def test_a_failed_broadcast_leaves_nan_but_spares_the_roots_tensor(fresh, kind, kernels):
+    ranks = fresh(kind, 3)
+    ranks.run(warm_up, kernels)
+    ranks.start([0, 1], broadcast_alone)
+    ranks.run_on([2], steps.await_entry, [0, 1])
+    ranks.signal(2)
+    ranks.finish([0, 1])

@@ -101,7 +101,7 @@ def _chunks(geometry: Geometry, call: Call, plan: CallPlan, signature: int) -> l
             target=start,
             bytes=size,
             stride=call.bytes,
-            result_bytes=call.bytes * call.collective.pieces(1, geometry.world),
+            result_bytes=call.result_bytes(geometry.rank, geometry.world),
             nan_byte=nan_byte(call.dtype),
             continues=int(start > 0),
             signature=signature,

@@ -22,12 +22,20 @@ Tensors = list[torch.Tensor]
 _CPU = torch.device("cpu")
 _UNSET = timedelta(milliseconds=-1)
 _ALL_REDUCE = FORMS["all_reduce"]
+_registers_works = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 _AVG = dist.ReduceOp.AVG
-_POINT_TO_POINT = ("send", "recv", "recv_anysource")
 # Not every release of torch has them all.
 _FORWARDED = (
     *("reduce", "gather", "gather_single", "gather_into_tensor", "scatter"),
-    *("alltoall", "alltoall_base", "all_to_all_single", "allgather_coalesced", *_POINT_TO_POINT),
+    *(
+        "alltoall",
+        "alltoall_base",
+        "all_to_all_single",
+        "allgather_coalesced",
+        "send",
+        "recv",
+        "recv_anysource",
+    ),
 )
 
 
@@ -69,6 +77,8 @@ class Collectives:
         return self._gateway(device).communicator
 
     def _hand_out(self, work: Any) -> Any:
+        if work is True and _registers_works():  # which would take None for one
+            work = join_works([], [])
         if work is None or work is True:
             return None
         if type(work) is Work:
@@ -80,30 +90,42 @@ class Collectives:
         return work
 
     def _run(self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], *native: Any) -> Any:
-        """`native` is the same call on the native group: its method, and its arguments but for the
-        options."""
+        """`native` is the native group's method for the same call, and its arguments before the options."""
         if self._native_block:
             self._close_native_block()  # it would hold back a fallback call whose result we then copy
+        likely = (
+            self._latest if buffers else self._gateways[_CPU]
+        )  # a table declines another device's tensors
         if profiler._is_profiler_enabled:
             issue = functools.partial(self._issue, name, op, detail, opts, buffers, native)
             done = profiled(name, not buffers or _first_tensor(buffers).is_cpu, issue)
         elif opts.timeout != _UNSET or not (
-            done := self._latest.repeat(FORMS[name], op, "auto", detail, opts.asyncOp, *buffers)
+            done := likely.repeat(FORMS[name], op, "auto", detail, opts.asyncOp, *buffers)
         ):
             done = self._issue(name, op, detail, opts, buffers, native)
-        return None if done is True else self._hand_out(done)
+        return self._hand_out(done)
 
     def _issue(
         self, name: str, op: Any, detail: Any, opts: Any, buffers: tuple[Any, ...], native: Any
     ) -> Any:
-        forward = functools.partial(getattr(self.native_group, native[0]), *native[1:], opts)
+        device = _first_tensor(buffers).device if buffers else _CPU
+        forward = functools.partial(self._call_native, device, *native, opts)
         if buffers and _is_integer_average(op, _first_tensor(buffers)):
             return forward()
-        self._latest = gateway = self._gateway(_first_tensor(buffers).device if buffers else _CPU)
+        self._latest = gateway = self._gateway(device)
         done = opts.timeout == _UNSET and gateway.repeat(
             FORMS[name], op, "auto", detail, opts.asyncOp, *buffers
         )
         return done or gateway.submit(name, op, detail, opts, buffers, forward)
+
+    def _call_native(self, device: torch.device, method: str, *args: Any, **kwargs: Any) -> Any:
+        work = getattr(self.native_group, method)(*args, **kwargs)
+        asynchronous = any(getattr(each, "asyncOp", False) for each in (*args[-1:], *kwargs.values()))
+        if work is not None and device == _CPU and asynchronous:
+            while self._unfinished and self._unfinished[0].is_completed():
+                del self._unfinished[0]
+            self._unfinished.append(work)
+        return work
 
     def _forward(self, method: str, *args: Any, **kwargs: Any) -> Any:
         device = _first_tensor(
@@ -116,14 +138,8 @@ class Collectives:
         ):
             self.native_group._start_coalescing(device)
             self._native_block = device
-        work = getattr(self.native_group, method)(*args, **kwargs)
-        if self._native_block:
-            return work
-        if work is not None and device == _CPU and method not in _POINT_TO_POINT:
-            while self._unfinished and self._unfinished[0].is_completed():
-                del self._unfinished[0]
-            self._unfinished.append(work)
-        return self._hand_out(work)
+        work = self._call_native(device, method, *args, **kwargs)
+        return work if self._native_block else self._hand_out(work)
 
     def _close_native_block(self) -> None:
         device, self._native_block = self._native_block, None
@@ -146,7 +162,7 @@ class Collectives:
         if not (self._native_block or profiler._is_profiler_enabled) and opts.timeout == _UNSET:
             done = self._latest.repeat(_ALL_REDUCE, opts.reduceOp, "auto", None, opts.asyncOp, tensor, tensor)
             if done is not None:
-                return None if done is True else self._hand_out(done)
+                return None if done is True and not _registers_works() else self._hand_out(done)
         return self._run("all_reduce", opts.reduceOp, None, opts, (tensor, tensor), "allreduce", tensors)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:

@@ -29,4 +29,4 @@ def _logging_data(model: DistributedDataParallel) -> Any:
 
 def restore_name() -> None:
     dist.ProcessGroup.name = _name  # type: ignore[assignment]
-    DistributedDataParallel._get_ddp_logging_data = _logging_data  # type: ignore[assignment]
+    DistributedDataParallel._get_ddp_logging_data = _logging_data  # type: ignore[method-assign]
