@@ -23,6 +23,7 @@ setup(
                 "-Wextra",
                 "-ffp-contract=off",
                 "-fvisibility=hidden",
+                "-fno-plt",
             ],
             libraries=["dl"],
         )

@@ -19,7 +19,7 @@ def bind_torch(
     exchange_api: object,
     sample: torch.Tensor,
     sample_implementation: int,
-    tracing_keys: list[int],
+    tracing_keys: int,
     /,
 ) -> None: ...
 def inspect(tensor: torch.Tensor, /) -> int:
@@ -27,6 +27,9 @@ def inspect(tensor: torch.Tensor, /) -> int:
 
 def is_tracing() -> bool:
     """Whether a tracer, a transform or a dispatch mode is active on this thread."""
+
+def digest_options(options: torch.distributed.AllreduceOptions, /) -> int:
+    """A number for its op and `asyncOp`, or -1 if it has a timeout. It trusts the type."""
 
 def compare_and_swap(memory: mmap, offset: int, expected: int, desired: int, /) -> int:
     """Sequentially consistent, on a 64-bit word. Returns what the word held."""

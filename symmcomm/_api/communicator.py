@@ -218,20 +218,18 @@ class Communicator:
         Returns the result tensor, or with `async_op` a `Work`.
         """
         target = tensor if out is None else out
-        # The table asks about tracers itself, which spares the commonest call a step in Python.
-        if is_dynamo_compiling() or not (
-            done := self._call(_ALL_REDUCE, op, algorithm, None, async_op, tensor, target)
-        ):
-            if is_dynamo_compiling() and async_op:
-                return outside_the_graph(
-                    self.all_reduce, tensor, op, out=out, algorithm=algorithm, async_op=True
-                )
-            if is_dynamo_compiling() or is_tracing():
-                result = ops.all_reduce(
-                    plain(tensor), tracing.name(op, tensor.dtype), algorithm, self._handle
-                )
-                return deliver(result, target, async_op)
-            done = self._submit(ALL_REDUCE, op, algorithm, None, async_op, tensor, target)
+        if not is_dynamo_compiling():
+            # Every step here shows in a small call's time. So the table asks about tracers itself, and it is
+            # fetched as an attribute, which Python caches, and not as a method.
+            call = self._call
+            if done := call(_ALL_REDUCE, op, algorithm, None, async_op, tensor, target):
+                return done if async_op else target
+        elif async_op:
+            return outside_the_graph(self.all_reduce, tensor, op, out=out, algorithm=algorithm, async_op=True)
+        if is_dynamo_compiling() or is_tracing():
+            result = ops.all_reduce(plain(tensor), tracing.name(op, tensor.dtype), algorithm, self._handle)
+            return deliver(result, target, async_op)
+        done = self._submit(ALL_REDUCE, op, algorithm, None, async_op, tensor, target)
         return done if async_op else target
 
     def all_reduce_coalesced(

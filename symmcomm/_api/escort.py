@@ -48,7 +48,7 @@ class Escort:
         self.starter.start()
         self.starter.add(task)
         return new_work(
-            results, lambda seconds: task.finish(seconds) and issued[0]._finish(seconds), notifier
+            results, lambda seconds: task.finish(seconds) and issued[0]._finish(seconds), self._notifier
         )
 
     def stop(self) -> None:

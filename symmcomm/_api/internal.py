@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .._base.causes import Cause
-from .._C import is_tracing
+from .._C import digest_options, is_tracing
 from .._engines.cpu import cpu_name
 from .._plan.algorithms import ALGORITHMS, FALLBACK
 from .._plan.collectives import COLLECTIVES, Call
@@ -45,6 +45,7 @@ __all__ = [
     "Work",
     "cpu_name",
     "default_table",
+    "digest_options",
     "followed_by",
     "forget_group",
     "handle_of",

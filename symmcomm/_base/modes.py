@@ -71,7 +71,9 @@ def _bind() -> None:
         torch.Tensor.__dlpack_c_exchange_api__,
         sample,
         sample._cdata,
-        [key.value for key in _TRACING],
+        functools.reduce(
+            torch._C.DispatchKeySet.add, _TRACING[1:], torch._C.DispatchKeySet(_TRACING[0])
+        ).raw_repr(),
     )
 
 

@@ -68,6 +68,10 @@ bool match_buffers(const Form *form, const Place *place, PyObject *const *object
     if (count) key->dtype = tensors[0].dtype;
     if (form->batched) return match_batch(tensors, count, key);
     if (!count) return true;
+    if (count == 2 && objects[0] == objects[1] && form->shapes[0] == form->shapes[1]) { /* in place: nothing to compare */
+        key->count = tensors[0].count;
+        return true;
+    }
 
     /* The first two are the source and the target, and one of them is a piece. */
     const Tensor *piece = &tensors[form->shapes[0] != SC_SHAPE_PIECE];

@@ -23,8 +23,11 @@ typedef struct {
     PyObject *queue;      /* of calls that another thread has yet to finish */
     Py_buffer control;
     const _Atomic uint64_t *abort, *faults;
-    PyThread_type_lock lock;
+    /* The GIL guards the lock's state, so taking it costs a store. */
     unsigned long holder; /* the thread that has the lock, or 0 */
+    PyThread_type_lock bell; /* that waiters sleep on: locked, unless `rung` */
+    int waiters;
+    bool rung;
     unsigned long long accepted; /* calls so far */
     char closed;
     char suspended;       /* the next run goes on with a call that has been counted */
@@ -63,6 +66,14 @@ static bool ready(const CallTable *self) {
     for (int fault = 1; fault < SC_FAULT_POISONED; ++fault)
         trouble |= atomic_load_explicit(self->faults + fault, memory_order_relaxed);
     return !trouble;
+}
+
+static void unlock(CallTable *self) {
+    self->holder = 0;
+    if (self->waiters && !self->rung) {
+        self->rung = true;
+        PyThread_release_lock(self->bell);
+    }
 }
 
 static int launch(CallTable *self, Prepared *prepared, const uintptr_t *addresses, Terms terms) {
@@ -133,7 +144,7 @@ static PyObject *table_call(CallTable *self, PyObject *const *args, Py_ssize_t g
     }
     Prepared *prepared = cache_find(&self->cache, &key);
     if (!prepared || !prepared->complete || !prepared->launches || (async_op && !prepared->launches->brief)) Py_RETURN_NONE;
-    if (count < prepared->launches->buffers || !ready(self) || !PyThread_acquire_lock(self->lock, NOWAIT_LOCK)) Py_RETURN_NONE;
+    if (count < prepared->launches->buffers || !ready(self) || self->holder || self->waiters) Py_RETURN_NONE;
 
     self->holder = PyThread_get_thread_ident();
     self->accepted += 1;
@@ -143,8 +154,7 @@ static PyObject *table_call(CallTable *self, PyObject *const *args, Py_ssize_t g
     Py_INCREF(prepared);
     int status = launch(self, prepared, addresses, (Terms){.impatient = async_op});
     PyObject *answer = status || async_op ? report(executor, status, prepared, form, tensors, count) : Py_NewRef(Py_True);
-    self->holder = 0;
-    PyThread_release_lock(self->lock);
+    unlock(self);
     Py_DECREF(prepared);
     Py_DECREF(executor);
     return answer;
@@ -203,21 +213,24 @@ static PyObject *table_entries(CallTable *self, PyObject *Py_UNUSED(unused)) { r
 static PyObject *table_enter(CallTable *self, PyObject *Py_UNUSED(unused)) {
     if (self->holder == PyThread_get_thread_ident())
         return PyErr_Format(PyExc_RuntimeError, "this thread is already inside a call on this communicator");
-    bool acquired = PyThread_acquire_lock(self->lock, NOWAIT_LOCK);
-    while (!acquired) {
+    while (self->holder) {
         if (self->closed) return PyErr_Format(PyExc_RuntimeError, "this communicator is closed");
         if (PyErr_CheckSignals()) return NULL;
+        if (!self->holder) break; /* a signal handler lets other threads run */
+        bool woken;
+        self->waiters += 1;
         Py_BEGIN_ALLOW_THREADS
-        acquired = PyThread_acquire_lock_timed(self->lock, LOCK_POLL_US, 0) == PY_LOCK_ACQUIRED;
+        woken = PyThread_acquire_lock_timed(self->bell, LOCK_POLL_US, 0) == PY_LOCK_ACQUIRED;
         Py_END_ALLOW_THREADS
+        self->waiters -= 1;
+        self->rung &= !woken;
     }
     self->holder = PyThread_get_thread_ident();
     Py_RETURN_NONE;
 }
 
 static PyObject *table_exit(CallTable *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
-    self->holder = 0;
-    PyThread_release_lock(self->lock);
+    unlock(self);
     Py_RETURN_NONE;
 }
 
@@ -250,7 +263,7 @@ static void table_free(CallTable *self) {
         Py_XDECREF(all[i]->types);
         Py_XDECREF(all[i]->last);
     }
-    if (self->lock) PyThread_free_lock(self->lock);
+    if (self->bell) PyThread_free_lock(self->bell);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -284,8 +297,9 @@ static PyObject *table_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     self->place = place;
     self->ops = (Names){.codes = Py_NewRef(ops), .types = Py_NewRef(op_types)};
     self->algorithms = (Names){.codes = Py_NewRef(algorithms), .types = PyTuple_New(0)};
-    if (!(self->lock = PyThread_allocate_lock())) PyErr_NoMemory();
-    if (!self->lock || !parse_forms(forms, self->forms) || PyObject_GetBuffer(control, &self->control, PyBUF_SIMPLE)) {
+    if ((self->bell = PyThread_allocate_lock())) PyThread_acquire_lock(self->bell, NOWAIT_LOCK);
+    else PyErr_NoMemory();
+    if (!self->bell || !parse_forms(forms, self->forms) || PyObject_GetBuffer(control, &self->control, PyBUF_SIMPLE)) {
         Py_DECREF(self);
         return NULL;
     }

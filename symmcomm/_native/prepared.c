@@ -54,10 +54,14 @@ static Prepared **set_for(Cache *cache, const Key *key) {
     return cache->sets[(mixed ^ mixed >> 32) * 0xBF58476D1CE4E5B9u >> (64 - SET_BITS)];
 }
 
+static bool same(const Key *a, const Key *b) {
+    return a->count == b->count && a->codes == b->codes && a->dtype == b->dtype && a->detail == b->detail;
+}
+
 /* The way that holds the key, or else the first empty one, or else the last. */
 static int way_for(Prepared *const *set, const Key *key) {
     int way = 0;
-    while (way < WAYS - 1 && set[way] && memcmp(&set[way]->key, key, sizeof *key)) ++way;
+    while (way < WAYS - 1 && set[way] && !same(&set[way]->key, key)) ++way;
     return way;
 }
 
@@ -70,7 +74,7 @@ Prepared *cache_find(Cache *cache, const Key *key) {
     Prepared **set = set_for(cache, key);
     int way = way_for(set, key);
     Prepared *found = set[way];
-    if (!found || memcmp(&found->key, key, sizeof *key)) return NULL;
+    if (!found || !same(&found->key, key)) return NULL;
     put_first(set, way, found);
     return found;
 }

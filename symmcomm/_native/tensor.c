@@ -1,4 +1,4 @@
-/* Reads tensors and the thread's tracing state without linking against torch, so one build serves every release.
+/* Reads tensors, options and the thread's tracing state without linking against torch, so one build serves every release.
  *
  * Most comes through DLPack's exchange API, whose ABI the structs restate. What DLPack does not tell comes from
  * functions that libtorch exports, looked up at import. Through Python, each would cost a tenth of a call. */
@@ -25,7 +25,7 @@ typedef struct {
     int (*current_stream)(int32_t device_type, int32_t device_index, void **stream);
 } Exchange;
 
-enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, SCALAR_TYPES = 256, MAX_TRACING_KEYS = 8 };
+enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_COMPLEX = 5, SCALAR_TYPES = 256 };
 
 /* The object of a torch.Tensor starts with its at::Tensor, which is one pointer. */
 typedef struct {
@@ -41,11 +41,14 @@ static struct {
     int32_t (*storage_offset)(const void *tensor, int64_t *);
     bool (*is_neg)(const void *tensor);
     bool (*is_conj)(const void *tensor);
-    bool (*is_included)(uint16_t dispatch_key);
-    uint16_t tracing_keys[MAX_TRACING_KEYS];
-    Py_ssize_t tracing_key_count;
+    void *library;
+    unsigned long long tracing_keys; /* as the bits of a key set */
     PyObject *dtypes[SCALAR_TYPES]; /* filled as they are met */
 } torch;
+
+/* A thread-local whose first word is the dispatch keys that the thread has turned on. */
+static const char LOCAL_KEYS[] = "_ZN3c104impl26raw_local_dispatch_key_setE";
+static _Thread_local const uint64_t *local_keys;
 
 static bool look_up(void *library, const char *name, void *function) {
     *(void **)function = dlsym(library, name);
@@ -55,10 +58,10 @@ static bool look_up(void *library, const char *name, void *function) {
 
 static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *path;
-    PyObject *tensor, *parameter, *capsule, *sample, *keys;
+    PyObject *tensor, *parameter, *capsule, *sample;
     unsigned long long implementation;
-    if (!PyArg_ParseTuple(args, "sO!O!OOKO!", &path, &PyType_Type, &tensor, &PyType_Type, &parameter, &capsule, &sample,
-                          &implementation, &PyList_Type, &keys))
+    if (!PyArg_ParseTuple(args, "sO!O!OOKK", &path, &PyType_Type, &tensor, &PyType_Type, &parameter, &capsule, &sample,
+                          &implementation, &torch.tracing_keys))
         return NULL;
     const Exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
     if (!exchange) return NULL;
@@ -71,11 +74,9 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
           look_up(library, "aoti_torch_get_storage_offset", &torch.storage_offset) &&
           look_up(library, "_ZN2at6native6is_negERKNS_6TensorE", &torch.is_neg) &&
           look_up(library, "_ZN2at6native7is_conjERKNS_6TensorE", &torch.is_conj) &&
-          look_up(library, "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE", &torch.is_included)))
+          look_up(library, LOCAL_KEYS, &local_keys)))
         return NULL;
-    torch.tracing_key_count = Py_MIN(PyList_GET_SIZE(keys), MAX_TRACING_KEYS);
-    for (Py_ssize_t i = 0; i < torch.tracing_key_count; ++i)
-        torch.tracing_keys[i] = (uint16_t)PyLong_AsLong(PyList_GET_ITEM(keys, i));
+    torch.library = library;
     torch.exchange = exchange;
     torch.tensor_type = (PyTypeObject *)Py_NewRef(tensor);
     torch.parameter_type = (PyTypeObject *)Py_NewRef(parameter);
@@ -130,7 +131,8 @@ Memory inspect_tensor(PyObject *object, Tensor *tensor) {
     if (torch.storage_bytes(handle, &stored) || torch.storage_offset(handle, &offset)) return FOREIGN;
     if ((offset + last + 1) * element > stored || tensor->data == (uintptr_t)(offset * element)) return UNBACKED;
     bool aligned = !(tensor->data & (uintptr_t)(element - 1));
-    return contiguous && aligned && !torch.is_neg(handle) && !torch.is_conj(handle) ? DENSE : STRIDED;
+    bool lazy = torch.is_neg(handle) || (described.dtype.code == DLPACK_COMPLEX && torch.is_conj(handle));
+    return contiguous && aligned && !lazy ? DENSE : STRIDED;
 }
 
 Py_ssize_t read_addresses(PyObject *tensors, uintptr_t *addresses) {
@@ -150,9 +152,8 @@ Py_ssize_t read_addresses(PyObject *tensors, uintptr_t *addresses) {
 }
 
 bool is_tracing(void) {
-    for (Py_ssize_t i = 0; i < torch.tracing_key_count; ++i)
-        if (torch.is_included(torch.tracing_keys[i])) return true;
-    return false;
+    if (!local_keys) local_keys = dlsym(torch.library, LOCAL_KEYS);
+    return *local_keys & torch.tracing_keys;
 }
 
 bool current_stream(int device, void **stream) { return !torch.exchange->current_stream(DLPACK_CUDA, device, stream); }
@@ -166,7 +167,26 @@ static PyObject *python_is_tracing(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return PyBool_FromLong(is_tracing());
 }
 
+/* pybind11's object starts with the address of its value. This is the start of c10d::AllreduceOptions. */
+typedef struct {
+    PyObject_HEAD
+    const struct {
+        void *table;
+        uint64_t references;
+        uint8_t op;
+        void *factor;
+        int64_t timeout_ms;
+        uint8_t async_op;
+    } *value;
+} OptionsObject;
+
+static PyObject *python_digest_options(PyObject *Py_UNUSED(module), PyObject *object) {
+    const OptionsObject *options = (OptionsObject *)object;
+    return PyLong_FromLong(options->value->timeout_ms == -1 ? options->value->op * 2 + options->value->async_op : -1);
+}
+
 PyMethodDef tensor_functions[] = {
+    {"digest_options", python_digest_options, METH_O, NULL},
     {"bind_torch", bind_torch, METH_VARARGS, NULL},
     {"inspect", python_inspect, METH_O, NULL},
     {"is_tracing", python_is_tracing, METH_NOARGS, NULL},

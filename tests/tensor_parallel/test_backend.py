@@ -1,6 +1,7 @@
 """`torch.distributed`'s own calls over the `symmcomm` backend."""
 
 import gc
+import itertools
 import os
 import random
 import subprocess
@@ -12,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import symmcomm
+from symmcomm._integrations.c10d import options
 from tests.ranks import ROOT, environment
 from tests.reference import assert_same_bits, inputs, reduce
 from tests.tensor_parallel.helpers import capture, expect_calls, join_backend
@@ -375,3 +377,9 @@ def test_the_name_needs_no_import_and_idle_use_loads_little():
     """
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, cwd=ROOT, env=environment("cpu"), text=True) == "2\n"
+
+
+def test_the_options_of_this_torch_are_read_from_their_memory():
+    assert sorted(options.KINDS.values()) == sorted(
+        itertools.product(("sum", "avg", "max", "min"), (False, True))
+    )

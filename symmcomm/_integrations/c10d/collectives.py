@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch.autograd import profiler
 
 from ... import Communicator
-from ..._api.internal import FORMS, Gateway, Work, forget_group, join_works
+from ..._api.internal import FORMS, Gateway, Work, digest_options, forget_group, join_works
 from ..._base.modes import hidden_from_dynamo
 from .native import register_all
+from .options import KINDS
 from .profiling import profiled
 from .work import Other, Ours
 
@@ -158,9 +159,10 @@ class Collectives:
         if len(tensors) != 1:
             return self._forward("allreduce", tensors, opts)
         (tensor,) = tensors
-        # The start of `_run`, written out: a second frame is a sixth of what the commonest call costs.
-        if not (self._native_block or profiler._is_profiler_enabled) and opts.timeout == _UNSET:
-            done = self._latest.repeat(_ALL_REDUCE, opts.reduceOp, "auto", None, opts.asyncOp, tensor, tensor)
+        # The start of `_run`, at half the cost, for the commonest call.
+        kind = type(opts) is dist.AllreduceOptions and KINDS.get(digest_options(opts))
+        if kind and not (self._native_block or profiler._is_profiler_enabled):
+            done = self._latest.repeat(_ALL_REDUCE, kind[0], "auto", None, kind[1], tensor, tensor)
             if done is not None:
                 return None if done is True and not _registers_works() else self._hand_out(done)
         return self._run("all_reduce", opts.reduceOp, None, opts, (tensor, tensor), "allreduce", tensors)
