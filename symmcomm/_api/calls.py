@@ -1,5 +1,4 @@
-"""A public call that the table has declined: its arguments are checked here, then it is prepared and
-submitted."""
+"""Checks, prepares and submits a public call that the table has declined."""
 
 import contextlib
 from collections import defaultdict

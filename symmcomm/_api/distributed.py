@@ -1,5 +1,4 @@
-"""A communicator as a `torch.distributed` backend calls it: there only sizes matter, and a buffer may be a
-list."""
+"""A communicator as a backend calls it: there only sizes matter, and a buffer may be a list."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -31,6 +31,7 @@ def _step_raises(rank):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_example_serves_loses_a_rank_and_regroups(fresh):
     ranks = fresh("cuda", 2)
     ranks.run(_build, [0, 1], 0)

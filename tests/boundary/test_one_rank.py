@@ -1,5 +1,4 @@
-"""One rank objects, or disagrees: all ranks reach one outcome, long before the timeout, and it names that
-rank."""
+"""One rank objects, or disagrees: all soon reach one outcome, which names that rank."""
 
 import contextlib
 import os
@@ -91,12 +90,12 @@ def test_a_sparse_tensor_on_one_rank_is_a_mismatch(pair, way):
 
 
 def norm(comm, hidden, eps):
-    tensor = torch.ones(64 // hidden, hidden, device=comm.device)
+    tensor = torch.ones(64 // hidden, hidden, dtype=torch.bfloat16, device=comm.device)
     return comm.all_reduce_rmsnorm(tensor, tensor, tensor[0], eps)
 
 
 def flat(comm, count=64):
-    return torch.ones(count, device=comm.device)
+    return torch.ones(count, dtype=torch.bfloat16, device=comm.device)
 
 
 DISAGREEMENTS = {
@@ -151,7 +150,7 @@ def first_use_goes_wrong(rank, fault):
         "self-test": mock.patch.object(trials, "trial", wrong_answer),
     }
     with rank.communicator(timeout=steps.FOREVER_S) as comm:
-        tensor, out = flat(comm), torch.zeros(64 * rank.world, device=rank.device)
+        tensor, out = flat(comm), torch.zeros(64 * rank.world, dtype=torch.bfloat16, device=rank.device)
         with faults[fault] if rank.rank == 1 else contextlib.nullcontext():
             error = failure(comm, lambda: comm.all_gather(tensor, out=out))
         torch.cuda.synchronize()

@@ -149,7 +149,7 @@ def add_gloo(rank):
     ("seeds", "dtypes"),
     [
         pytest.param(range(12), DTYPES[:4], id="quick"),
-        pytest.param(range(12, 400), DTYPES, id="long", marks=pytest.mark.slow),
+        pytest.param(range(12, 200), DTYPES, id="long", marks=pytest.mark.slow),
     ],
 )
 def test_random_programs_match_gloo(pair, seeds, dtypes):

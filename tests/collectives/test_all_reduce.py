@@ -20,6 +20,12 @@ ENGINES = pytest.mark.parametrize(
 WORKSPACE = 1 << 20  # small, so that chunks come cheap
 
 
+def each_dtype(dtypes):
+    """fp64 needs kernels that no other test compiles."""
+    cases = [pytest.param(dtype, marks=[pytest.mark.slow] * (dtype is torch.float64)) for dtype in dtypes]
+    return pytest.mark.parametrize("dtype", cases, ids=str)
+
+
 def communicator(rank, kernels):
     return rank.shared(kernels=kernels, workspace_bytes=WORKSPACE)
 
@@ -64,7 +70,7 @@ def dtypes_and_ops(rank, kernels, dtype):
 
 
 @ENGINES
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@each_dtype(DTYPES)
 def test_dtypes_and_ops(pool, kind, kernels, dtype):
     pool(kind, 3).run(dtypes_and_ops, kernels, dtype)
 
@@ -102,7 +108,7 @@ def special_values(rank, kernels, dtype):
 
 
 @ENGINES
-@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64], ids=str)
+@each_dtype([*FLOATS, torch.float64])
 def test_special_values(pool, kind, kernels, dtype):
     pool(kind, 3).run(special_values, kernels, dtype)
 

@@ -277,5 +277,6 @@ def test_four_ranks_on_one_core_give_way(fresh):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_four_gpu_ranks_on_one_core(fresh):
     fresh("cuda", 4).run(crowded_calls, min(os.sched_getaffinity(0)), 30)

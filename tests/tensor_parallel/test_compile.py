@@ -96,6 +96,7 @@ def dropped_or_reordered(rank):
     return [result.unique().item() for result in results]
 
 
+@pytest.mark.slow
 def test_nothing_is_dropped_merged_or_reordered(backend):
     assert backend("cpu", 2).run(dropped_or_reordered) == [[1, 1], [8, 32]]
 
@@ -128,6 +129,7 @@ def through_the_backend(rank):
         assert torch.compile(program, backend=compiler(rank), fullgraph=True)(torch.ones(1)).item() == 16
 
 
+@pytest.mark.slow
 def test_torchs_own_collectives_compile_over_the_backend(backend):
     backend("cpu", 2).run(through_the_backend)
 

@@ -36,6 +36,9 @@ def run_guide(rank):
     return names["normed"].cpu()
 
 
+@pytest.mark.parametrize(
+    "kind", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_the_guides_examples_run(fresh, kind):
     first, second = fresh(kind, 2).run(run_guide)
     assert torch.equal(first, second)

@@ -20,7 +20,8 @@ from .machine import HOST, Finding, Machine, Program
 from .requests import Request
 
 NO_TIMEOUT_NS = 1 << 60
-_TIMEOUT = layout.ARGUMENTS.index("timeout_ns")
+_TIMEOUT, _RESULT, _RESULT_BYTES = map(layout.ARGUMENTS.index, ("timeout_ns", "result", "result_bytes"))
+_WITNESS = torch.zeros(4)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Outcome:
     request: Request
     result: list[memoryview]
     input: memoryview | None
+    witness: memoryview | None = None  # takes the NaN in place of a root's tensor, which must stay as it is
 
     def succeeded(self) -> bool:
         """True if the result is right, False if it is all NaN. Anything else is a finding."""
@@ -60,8 +62,8 @@ class Outcome:
             raise Finding("wrong result", f"{self.name} changed its input: {self.request}")
         found, expected = b"".join(self.result), data.results[self.rank]
         if found == _bytes(expected):
-            return True
-        if found == bytes([nan_byte(dtype)]) * len(found):
+            return self.witness is None or not any(bytes(self.witness))
+        if self.witness is None and found == bytes([nan_byte(dtype)]) * len(found):
             return False
         if self.request.moves:  # even a NaN must keep its bits
             dtype, expected = torch.uint8, expected.view(torch.uint8)
@@ -173,19 +175,26 @@ class Ranks:
                     place("the new residual", size),
                 ]
                 results.append((buffers[-1], size))
+        is_root = request.kernel.stem == "broadcast" and request.root == rank
+        witness = place("the witness", _WITNESS.nbytes, _WITNESS) if is_root else 0
         for launch in request.launches(geometry):
-            self._launch(stream, name, launch, buffers)
+            self._launch(stream, name, launch, buffers, witness)
+        seen = machine.read(stream, caller, witness, _WITNESS.nbytes) if is_root else None
         result = [machine.read(stream, caller, *piece) for piece in results]
         kept = None if request.in_place else machine.read(stream, caller, buffers[0], own.nbytes)
         for address, size in results if request.in_place else [(buffers[0], own.nbytes)]:
             machine.write(stream, caller, address, bytes(size))
-        return Outcome(name, rank, request, result, kept)
+        return Outcome(name, rank, request, result, kept, seen)
 
-    def _launch(self, stream: int, name: str, launch: Launch, buffers: Sequence[int] = ()) -> None:
+    def _launch(
+        self, stream: int, name: str, launch: Launch, buffers: Sequence[int] = (), witness: int = 0
+    ) -> None:
         """Completes the words as the launcher does."""
         words, variant = array("Q", launch.words), launch.variant
         for word, buffer in launch.patches:
             words[word] += buffers[buffer]
+        if witness and not words[_RESULT_BYTES]:
+            words[_RESULT], words[_RESULT_BYTES] = witness, _WITNESS.nbytes
         words[_TIMEOUT] = self.setup.own_timeout_ns
         self.launched.add(variant)
         grid, dependent = (launch.blocks, variant.threads), self.setup.arch >= 90
