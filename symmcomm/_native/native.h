@@ -109,7 +109,7 @@ typedef struct {
     char complete; /* its launches are all there is to it, so Python may stay out */
 } Prepared;
 
-enum { SET_BITS = 9, WAYS = 8 };
+enum { SET_BITS = 7, WAYS = 32 };
 
 /* Each set holds the calls that were used last, the latest first. */
 typedef struct {
