@@ -33,6 +33,7 @@ REWRITES = {
     rf"\bdevice( ?= ?){_GPU}(?![\w.])": r'device\1"cpu"',
     r"torch\.cuda\.current_device\(\)": '"cpu"',
     rf"output_device={_GPU}": "output_device=None",
+    r"(def test_ddp_uneven_inputs\(self\):\s+dim = )1000": r"\g<1>50",  # its convolutions are sized for a GPU
     r"device_ids=\[[\w.]*\]": "device_ids=None",
     r"torch\.cuda\.(?:set_device|synchronize|manual_seed)\(": "(lambda *args, **kwargs: None)(",
     r"@skip_if_lt_x_gpu\(.*\)\n(?= +(?:@|def test_\w*(?:ddp|DistributedDataParallel)))": "\n",
