@@ -13,6 +13,8 @@ from torch._library.effects import EffectType
 
 from .._base.modes import plainly
 from .._C import is_tracing
+from .calls import refusing
+from .checks import check_tensor
 from .registry import resolve
 
 _library = torch.library.Library("symmcomm", "DEF")
@@ -40,7 +42,9 @@ def _like(tensor: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
+def _copy(tensor: torch.Tensor, handle: str) -> torch.Tensor:
+    with refusing(resolve(handle, tensor.device)._executor):
+        check_tensor("tensor", tensor, tensor.device)  # PyTorch would read freed storage
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -61,7 +65,7 @@ def all_reduce(tensor: torch.Tensor, op: str, algorithm: str, handle: str) -> to
 
 @_op(lambda tensors, *_: [_like(tensor) for tensor in tensors])
 def all_reduce_coalesced(tensors: list[torch.Tensor], op: str, handle: str) -> list[torch.Tensor]:
-    results = [_copy(tensor) for tensor in tensors]
+    results = [_copy(tensor, handle) for tensor in tensors]
     resolve(handle, tensors[0].device).all_reduce_coalesced(results, op)
     return results
 
@@ -87,7 +91,7 @@ def all_reduce_rmsnorm(
 
 @_op(_like)
 def broadcast(tensor: torch.Tensor, src: int, handle: str) -> torch.Tensor:
-    return resolve(handle, tensor.device).broadcast(_copy(tensor), src)
+    return resolve(handle, tensor.device).broadcast(_copy(tensor, handle), src)
 
 
 @_op(_like)

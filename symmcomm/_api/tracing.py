@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.compiler import is_dynamo_compiling
 
-from .._C import STRIDED, inspect
+from .._C import STRIDED, UNBACKED, inspect
 from .._plan.dtypes import OPS
 from .._runtime.work import new_work
 from .checks import op_name
@@ -52,6 +52,14 @@ def plain(tensor: Any, argument: str = "tensor") -> torch.Tensor:
     return tensor.detach()
 
 
+def _is_freed(tensor: torch.Tensor) -> bool:
+    return (
+        inspect(tensor) == UNBACKED
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
 def deliver(result: torch.Tensor, out: torch.Tensor | None, async_op: bool = False) -> Any:
     """The compiler removes the copy unless `out` outlives the graph."""
     if out is not None:
@@ -62,6 +70,8 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None, async_op: bool = Fal
             raise ValueError("out must have the result's shape")
         if is_dynamo_compiling():
             out.detach().copy_(result)
+        elif type(out) in (torch.Tensor, torch.nn.Parameter) and _is_freed(out):
+            raise ValueError("out has no memory: its storage was freed or shrunk")
         elif not torch.jit.is_tracing():
             real = (
                 type(out) in (torch.Tensor, torch.nn.Parameter)
