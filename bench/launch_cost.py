@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 
 import symmcomm
-from bench.ratios import PLAIN, Row, backend_rows, microseconds, report
+from bench.ratios import PLAIN, TURNS, Row, backend_rows, microseconds, report
 from symmcomm._engines.cuda import driver, launches, modules
 from symmcomm._plan.collectives import ALL_REDUCE, Call
 from symmcomm._plan.planner import plan_call
 from tests import virtual_node
 from tests.virtual_node import faults
 
-CALLS, ROUNDS, SIZES = 50, 600, 300
+CALLS, ROUNDS, SIZES = 50, 400, 300
 BARE, ALLOCATING, PICKING, SWITCHING = (
     "a bare launch",
     "allocating two tensors",
@@ -122,7 +122,7 @@ def run(title: str, comm: symmcomm.Communicator, rows: dict[str, Row], names: di
     times = microseconds(rows, names, CALLS, ROUNDS)
     launched = sum(faults.counters().launches.values()) - before
     faults.clear()
-    if launched != (calls := CALLS * ROUNDS * sum(row.calls for row in rows.values())):
+    if launched != (calls := CALLS * TURNS * ROUNDS * sum(row.calls for row in rows.values())):
         sys.exit(f"{calls} calls made {launched} launches, so the times mean nothing")
     for long, short in ((SUMS, ONE_SUM), (NORMS, ONE_NORM)):
         times[long] = times[short] + (times[long] - times[short]) / (LINKS - 1)

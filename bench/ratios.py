@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 PLAIN = "comm.all_reduce"
+TURNS = 2  # that each row has in a round
 
 
 class Row(NamedTuple):
@@ -63,9 +64,9 @@ def microseconds(
     rows: Mapping[str, Row], names: dict[str, Any], calls: int, rounds: int, before: str = "pass"
 ) -> dict[str, float]:
     """A round is far shorter than a time slice, so drift reaches all rows alike and the median is not
-    preempted."""
+    preempted. An untimed turn comes first, or each row would pay for what the row before it left cached."""
     timers = {name: timeit.Timer(row.statement, before, globals=names) for name, row in rows.items()}
-    times = [{name: timer.timeit(calls) for name, timer in timers.items()} for _ in range(rounds)]
+    times = [{name: timer.repeat(TURNS, calls)[-1] for name, timer in timers.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) * 1e6 / calls for name in timers}
 
 

@@ -20,6 +20,22 @@ def is_tracing() -> bool: ...
 def digest_options(options: torch.distributed.AllreduceOptions, /) -> int:
     """Returns a number for its op and `asyncOp`, or -1 if it has a timeout. It trusts the type."""
 
+def look_up_options(
+    kind: type, known: tuple[Any, ...], otherwise: Callable[[Any], Any], options: Any, /
+) -> Any:
+    """Returns the item of `known` at the digest of options of that kind, or else `otherwise(options)`."""
+
+def write_arrival(control: mmap, world: int, rank: int, channel: int, number: int, time_ns: int, /) -> None:
+    """Publishes when that rank came to a forwarded call."""
+
+def last_arrival(
+    control: mmap, world: int, ranks: tuple[int, ...], channel: int, number: int, /
+) -> tuple[int, int] | None:
+    """Returns which of the ranks came last to a call, and when; or None if one has yet to come.
+
+    A channel of -1 stands for each rank's own. The time is 0 if all their arrivals have been overwritten.
+    """
+
 def compare_and_swap(memory: mmap, offset: int, expected: int, desired: int, /) -> int:
     """Swaps a 64-bit word, with sequential consistency, and returns what it held."""
 
@@ -128,6 +144,16 @@ class CpuEngine:
     ) -> Launches: ...
     def close(self) -> None: ...
 
+class BackendMethod:
+    """A method of the backend. It calls `run`, or the subclass's `show` if a profiler may be on."""
+
+    def __init__(
+        self, code: int, read_options: Callable[[Any], Any], registers_works: Any, in_place: bool, /
+    ) -> None: ...
+    def __get__(self, backend: Any, kind: Any = ..., /) -> Callable[..., Any]: ...
+    def run(self, backend: Any, /, *arguments: Any) -> Any:
+        """Tries the table. Unless that has left nothing to hand out, it calls the subclass's `finish`."""
+
 class Launcher:
     """Launches on the stream that `current_stream` returns. Every int that it returns is a CUresult."""
 
@@ -144,10 +170,29 @@ class Launcher:
     def capture(self) -> int:
         """Returns a number for the capture that the current stream is in, or 0."""
 
-    def query(self, handle: int = ..., is_stream: bool = False, /) -> int:
-        """Asks about an event or a stream; by default, about the end of the last eager call."""
+    def query(self, stream: int = ..., /) -> int:
+        """Asks about a stream, or else about the end of the last eager call."""
 
     def release(self) -> None: ...
+
+class Event:
+    """Does what `_engines.interface.Event` does, at a fraction of the cost."""
+
+    handle: int
+    capture: int
+    def fork(self) -> None: ...
+    def join(self) -> None: ...
+    def reached(self) -> bool: ...
+
+class Events:
+    """Records events on the stream that `current_stream` returns. A driver's error is raised as `error`."""
+
+    def __new__(
+        cls, context: int, current_stream: Callable[[], int], error: Callable[[str, int], Any], timed: bool, /
+    ) -> Self: ...
+    def record(self) -> Event: ...
+    def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any:
+        """Does what `Engine.divert` says."""
 
 class Clock:
     """Keeps `running_seconds` exact while it lives, and copies that time to a word if it is given one."""

@@ -37,21 +37,24 @@ def refuse_if_exact(executor: Executor, what: str) -> None:
         planner.refuse_if_exact(executor.policy, f"the kernels cannot make {what}")
 
 
-def new_result(
-    executor: Executor, collective: Collective, index: int, tensors: Sequence[Any]
-) -> torch.Tensor:
-    """Allocates a result that the caller left out."""
-    buffer, like, is_alike = collective.results[index]
-    model = tensors[0] if tensors[like] is None else tensors[like]
-    try:
-        if is_alike and model.is_contiguous():
-            return torch.empty_like(model)  # which is the quickest
-        piece = checks.piece_shape(collective, model, executor.world)
-        return model.new_empty(checks.buffer_shape(buffer.shape, piece, executor.world), dtype=buffer.dtype)
-    except Exception:
-        with refusing(executor):
-            checks.check_kind("tensor" if model is tensors[0] else buffer.like, model, executor.device)
-            raise
+def add_results(executor: Executor, collective: Collective, tensors: list[Any]) -> None:
+    """Allocates the results that the caller left out, and puts them in their places."""
+    for index, (buffer, like, is_alike) in collective.results.items():
+        if tensors[index] is not None:
+            continue
+        if (model := tensors[like]) is None:
+            model = tensors[0]
+        try:
+            if is_alike and model.is_contiguous():
+                tensors[index] = torch.empty_like(model)  # which is the quickest
+            else:
+                piece = checks.piece_shape(collective, model, executor.world)
+                shape = checks.buffer_shape(buffer.shape, piece, executor.world)
+                tensors[index] = model.new_empty(shape, dtype=buffer.dtype)
+        except Exception:
+            with refusing(executor):
+                checks.check_kind("tensor" if model is tensors[0] else buffer.like, model, executor.device)
+                raise
 
 
 def _describe(

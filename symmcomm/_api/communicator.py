@@ -199,7 +199,8 @@ class Communicator:
             return tracing.record(self._handle, self.world_size, collective, tensors, async_op, how)
         for index in collective.results:
             if tensors[index] is None:
-                tensors[index] = calls.new_result(self._executor, collective, index, tensors)
+                calls.add_results(self._executor, collective, tensors)
+                break
         done = self._call(collective.code, how, async_op, tensors)
         done = done or self._submit(collective, how, async_op, *tensors)
         return done if async_op else tensors
@@ -361,11 +362,13 @@ class Communicator:
         in Llama. `round_once` leaves out that first rounding. Gemma's norm takes it, and an offset of 1.
         """
         how = "sum", "auto", eps, weight_offset, 0 if round_once is False else self._rounding(round_once)
-        if not (out is None or residual_out is None or is_dynamo_compiling()):
+        tensors: list[Any] = [tensor, out, residual, weight, residual_out]
+        if not is_dynamo_compiling():
+            if (out is None or residual_out is None) and not is_tracing():
+                calls.add_results(self._executor, collectives.ALL_REDUCE_RMSNORM, tensors)
             call = self._call  # as in `all_reduce`
-            if call(_NORM, how, False, (tensor, out, residual, weight, residual_out)):
-                return out, residual_out
-        tensors = [tensor, out, residual, weight, residual_out]
+            if call(_NORM, how, False, tensors):
+                return tensors[1], tensors[4]
         _, normed, _, _, added = self._run(collectives.ALL_REDUCE_RMSNORM, tensors, False, how)
         return normed, added
 

@@ -96,5 +96,5 @@ def _eagerly(tensor: torch.Tensor, op: Op, group: dist.ProcessGroup, async_op: b
     if not (async_op and HAS_HOOKS):
         return communicator._run(*call)
     run = communicator._run
-    work = executor.side_stream.run([tensor], run, *call) if tensor.is_cuda else run(*call)
+    work = executor.side_stream.run([tensor], run, call) if tensor.is_cuda else run(*call)
     return work if has_our_backend else ordering.keep_ahead(work)

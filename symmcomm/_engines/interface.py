@@ -78,12 +78,16 @@ class Event:
 
     def reached(self) -> bool:
         """Returns whether it has happened; one in a graph counts as such. May raise `DeviceError`."""
-        return bool(self.capture) or self._engine.query(self._event)
+        return bool(self.capture) or self._event.query()
+
+    def fork(self) -> None:
+        """Has the current stream wait for it, and so enter any capture that it was recorded in."""
+        current_stream(self._index).wait_event(self._event)
 
     def join(self) -> None:
-        """Has the current stream wait for it. An event never crosses the edge of a capture."""
+        """Has the current stream wait for it, unless that would cross the edge of a capture."""
         if self.capture == self._engine.capture():
-            current_stream(self._index).wait_event(self._event)
+            self.fork()
 
 
 class Engine:
@@ -119,8 +123,15 @@ class Engine:
         with torch.cuda.device(self.device):
             return int(torch.cuda.is_current_stream_capturing())
 
-    def query(self, event: torch.Event) -> bool:
-        return event.query()
+    def event(self) -> Event | _C.Event:
+        """Records an event on a GPU's current stream."""
+        return Event(self)
+
+    def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any:
+        """Calls a function whose launches and events go to that stream, after all that the current one holds.
+
+        PyTorch's own ops stay on the current stream. An engine with no launches calls nothing.
+        """
 
     def extend_last_call(self) -> None:
         """Has later calls, on any stream, follow what the current stream holds now."""
@@ -143,12 +154,12 @@ class Engine:
     def clear_tally(self) -> None:
         """Clears the tally of waits, if the device keeps one."""
 
-    def mark(self) -> Any:
-        """Marks the end of what a GPU's current stream holds, for `times_of`. Returns None in a capture."""
-        return None
+    def timed_event(self) -> Event | _C.Event:
+        """Records an event for `times_of`."""
+        return Event(self)
 
-    def times_of(self, marks: Sequence[Any]) -> list[int]:
-        """Returns when the device reached the first few marks, by `time.monotonic_ns`. It uses those up."""
+    def times_of(self, events: Sequence[Any]) -> list[int]:
+        """Returns when the device reached the first few of those events, by `time.monotonic_ns`."""
         return []
 
     def poison(self) -> bool:

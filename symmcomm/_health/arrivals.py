@@ -11,14 +11,16 @@ import contextlib
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import _C
 from .._engines.interface import Engine
 from ..kernels import layout
 from .control import Control
 from .waits import Tally
 
+_THEIR_OWN = -1  # as a channel: the one in which each rank has its collectives
 _MOST_PENDING = layout.ARRIVALS_IN_RING  # older calls go uncounted, as they do once a ring has come round
 _SETTLE_EVERY = _MOST_PENDING // 4  # calls, on a CPU, where an idle watchdog can take a second to wake
 
@@ -27,8 +29,8 @@ class Meeting(NamedTuple):
     """Says where a call's arrivals are written."""
 
     channel: int | None  # this rank's, or None if nobody waits for its arrival
-    awaited: Sequence[int]  # the ranks that it waits for
-    their_channel: int | None = None  # or None for each one's own
+    awaited: tuple[int, ...]  # the ranks that it waits for
+    their_channel: int = _THEIR_OWN
 
 
 class Arrivals:
@@ -41,8 +43,8 @@ class Arrivals:
             lambda: deque(maxlen=_MOST_PENDING)
         )
         self._settling = threading.RLock()  # a signal handler may ask for the statistics
-        # A host may be far ahead of its GPU, so there the arrival is an event. A capture gives None.
-        self.mark: Callable[[], Any] = time.monotonic_ns if engine.blocks_host else engine.mark
+        # A host may be far ahead of its GPU, so there the arrival is an event.
+        self.mark: Callable[[], Any] = time.monotonic_ns if engine.blocks_host else engine.timed_event
 
     def note(self, meeting: Meeting, number: int, mark: Any) -> None:
         """Takes a call's number in its channel, and what `mark` returned just before the call."""
@@ -55,11 +57,14 @@ class Arrivals:
             self.settle(seconds=0)
 
     def _publish(self, meeting: Meeting, number: int, time_ns: int) -> None:
-        if meeting.channel is not None:
-            self._control.write_arrival(meeting.channel, number, time_ns)
-        if meeting.awaited:
+        """Writes an arrival down. Only a call that has had to wait joins a queue, to be counted."""
+        control, (channel, awaited, their_channel) = self._control, meeting
+        if channel is not None:
+            _C.write_arrival(control.memory, control.world, control.rank, channel, number, time_ns)
+        last = _C.last_arrival(control.memory, control.world, awaited, their_channel, number)
+        if not last or last[1] > time_ns:
             # A receive that stays open must not hold up the count of collectives, or of other receives.
-            queue = self._control.rank if meeting.their_channel is None else meeting.awaited[0]
+            queue = control.rank if their_channel == _THEIR_OWN else awaited[0]
             self._unsettled[queue].append((meeting, number, time_ns))
 
     def settle(self, seconds: float = 0.5) -> None:
@@ -80,18 +85,14 @@ class Arrivals:
 
     def _count(self, meeting: Meeting, number: int, own_ns: int) -> bool:
         """Charges a call's wait to the rank that came last. Returns False if one has yet to come."""
-        control, last, last_ns = self._control, None, own_ns
-        for peer in meeting.awaited:
-            channel = peer if meeting.their_channel is None else meeting.their_channel
-            if (time_ns := control.arrival(peer, channel, number)) is None:
-                return False
-            if time_ns > last_ns:
-                last, last_ns = peer, time_ns
-        if last is not None:
-            self._tally.add(waited_ns := last_ns - own_ns)
-            self._waited_ns[last] += waited_ns
-            if meeting.their_channel is None:  # a pipeline's stages wait for each other by design
-                control.add_forwarded_wait(last, waited_ns)
+        control, (_, awaited, their_channel) = self._control, meeting
+        if not (found := _C.last_arrival(control.memory, control.world, awaited, their_channel, number)):
+            return False
+        if (waited_ns := found[1] - own_ns) > 0:
+            self._tally.add(waited_ns)
+            self._waited_ns[found[0]] += waited_ns
+            if their_channel == _THEIR_OWN:  # a pipeline's stages wait for each other by design
+                control.add_forwarded_wait(found[0], waited_ns)
         return True
 
     def waits(self) -> tuple[Tally, dict[int, float]]:

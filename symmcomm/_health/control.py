@@ -17,7 +17,6 @@ from . import waits
 
 _NOTE = struct.Struct(f"{layout.NOTE_BYTES}s")
 _WORD = struct.Struct("Q")
-_TAGS = 1 << layout.ARRIVAL_TAG_BITS
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,6 @@ def control_bytes(world: int) -> int:
 
 def _arrivals_offset(world: int, rank: int, field: int) -> int:
     return layout.record_offset(world) + rank * layout.ARRIVALS_BYTES + field
-
-
-@functools.cache
-def _ring(world: int, rank: int, channel: int) -> tuple[int, int]:
-    """Returns where a rank's ring of arrivals starts, and how many calls it holds."""
-    if channel == rank:
-        return _arrivals_offset(world, rank, layout.ARRIVALS_COLLECTIVES), layout.ARRIVALS_IN_RING
-    words = (layout.ARRIVALS_BYTES - layout.ARRIVALS_SENDS) // 8 // world
-    return _arrivals_offset(world, rank, layout.ARRIVALS_SENDS + 8 * words * channel), words - 1
 
 
 class Control:
@@ -136,22 +126,9 @@ class Control:
         for offset in range(0, layout.TALLY_BYTES, 8):
             self.set_own(layout.RECORD_TALLY + offset, 0)
 
-    def write_arrival(self, channel: int, number: int, time_ns: int) -> None:
-        start, length = _ring(self.world, self.rank, channel)
-        self._store(start + 8 + number % length * 8, time_ns // 1000 * _TAGS + number % _TAGS)
-        self._store(start, number)
-
-    def arrival(self, rank: int, channel: int, number: int) -> int | None:
-        """Returns when `rank` came to a forwarded call: None if it has not yet, and 0 if that is lost."""
-        start, length = _ring(self.world, rank, channel)
-        if self._swap(start, 0, 0) < number:  # a load that acquires
-            return None
-        microseconds, tag = divmod(_WORD.unpack_from(self.memory, start + 8 + number % length * 8)[0], _TAGS)
-        return int(microseconds) * 1000 if tag == number % _TAGS else 0
-
     def last_forwarded(self) -> int:
         """Returns the number of the last forwarded collective to which this rank has come."""
-        return self._words(_ring(self.world, self.rank, self.rank)[0])[0]
+        return self._words(_arrivals_offset(self.world, self.rank, layout.ARRIVALS_COLLECTIVES))[0]
 
     def add_forwarded_wait(self, peer: int, waited_ns: int) -> None:
         offset = _arrivals_offset(self.world, self.rank, layout.ARRIVALS_WAITED + 8 * peer)

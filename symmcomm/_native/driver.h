@@ -5,6 +5,8 @@
 
 #include "native.h"
 
+enum { EVENT_DISABLE_TIMING = 2 };
+
 typedef struct {
     int id;
     union {
@@ -42,6 +44,10 @@ typedef struct {
 extern struct Driver { DRIVER_FUNCTIONS(DECLARE) } driver;
 
 bool open_driver(void);
+/* The stream that takes the place of PyTorch's current one for this thread's launches and events, or NULL. */
+extern _Thread_local void *diverted_to;
+/* Gives that stream, or else the one whose handle the function returns. Returns false with an exception set. */
+bool read_stream(PyObject *function, void **stream);
 
 /* These four need no GIL. `enter_context` makes it current, and says in `*pushed` what `leave_context` must undo. */
 int enter_context(void *context, bool *pushed);

@@ -7,7 +7,6 @@ enum {
     PROGRAMMATIC_STREAM_SERIALIZATION = 6,
     MEMORY_SYNCHRONISATION_DOMAIN = 10,
     REMOTE_DOMAIN = 1,
-    EVENT_DISABLE_TIMING = 2,
     /* Triton takes each word as a parameter and appends a few null pointers. CUDA takes them as one struct. */
     PARAMETERS = SC_ARGUMENT_COUNT + 16,
     MAX_WORDS = SC_ARGUMENT_COUNT + 3 * SC_MAX_SEGMENTS,
@@ -77,17 +76,10 @@ static int start_all(const GpuLaunches *launches, const uintptr_t *addresses, Wa
     return error;
 }
 
-static bool current_stream(const Launcher *self, void **stream) {
-    PyObject *handle = PyObject_CallNoArgs(self->current_stream);
-    *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
-    Py_XDECREF(handle);
-    return *stream || !PyErr_Occurred();
-}
-
 /* Runs any `launches` after the last call, and makes their end the last call's. */
 static int extend(Launcher *self, const GpuLaunches *launches, const uintptr_t *addresses, WaitOptions options) {
     void *stream;
-    if (!current_stream(self, &stream)) return RAISED;
+    if (!read_stream(self->current_stream, &stream)) return RAISED;
     int error;
     /* A launch blocks while the device's queue is full, and the watchdog must be able to run then. */
     Py_BEGIN_ALLOW_THREADS
@@ -145,7 +137,7 @@ static PyObject *launcher_extend(Launcher *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *launcher_capture(Launcher *self, PyObject *Py_UNUSED(unused)) {
     void *stream;
-    if (!current_stream(self, &stream)) return NULL;
+    if (!read_stream(self->current_stream, &stream)) return NULL;
     bool pushed = false;
     uint64_t capture = 0;
     int error = stream ? enter_context(self->context, &pushed) : 0;
@@ -156,11 +148,12 @@ static PyObject *launcher_capture(Launcher *self, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyObject *launcher_query(Launcher *self, PyObject *args) {
-    unsigned long long handle = (uintptr_t)self->last.event;
-    int is_stream = 0, status = 0;
-    if (!PyArg_ParseTuple(args, "|Kp", &handle, &is_stream)) return NULL;
+    unsigned long long stream = 0;
+    int status = 0;
+    if (!PyArg_ParseTuple(args, "|K", &stream)) return NULL;
+    void *handle = stream ? (void *)(uintptr_t)stream : self->last.event;
     Py_BEGIN_ALLOW_THREADS
-    if (handle) status = query(self->context, is_stream ? driver.query_stream : driver.query_event, (void *)(uintptr_t)handle);
+    if (handle) status = query(self->context, stream ? driver.query_stream : driver.query_event, handle);
     Py_END_ALLOW_THREADS
     return PyLong_FromLong(status);
 }

@@ -24,6 +24,8 @@ typedef struct {
 
 /* Describes a plain tensor whose address a kernel may take. Returns false, with no exception, for anything else. */
 bool read_tensor(PyObject *object, Tensor *tensor);
+/* Gives only its `device`. Returns false, with no exception, for anything but a plain tensor on a CPU or a GPU. */
+bool read_device(PyObject *object, int *device);
 /* Whether C may take a call: it can read this torch, and nothing traces this thread. */
 bool is_eager(void);
 bool is_profiling(void);
@@ -92,7 +94,8 @@ uint64_t clock_read(void);
 /* Finds a word in a buffer. Returns NULL, with an exception set, if the offset is not that of a whole one. */
 _Atomic uint64_t *word_in(const Py_buffer *memory, Py_ssize_t offset);
 
-extern PyMethodDef arena_functions[], clock_functions[], cpu_functions[], torch_functions[];
-extern PyTypeObject ArenaType, CallTableType, ClockType, CpuEngineType, GraphsType, LauncherType, LaunchesType;
+extern PyMethodDef arena_functions[], arrival_functions[], clock_functions[], cpu_functions[], torch_functions[];
+extern PyTypeObject ArenaType, BackendMethodType, CallTableType, ClockType, CpuEngineType, EventType, EventsType,
+    GraphsType, LauncherType, LaunchesType;
 
 #endif

@@ -77,22 +77,27 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_RETURN_NONE;
 }
 
-bool read_tensor(PyObject *object, Tensor *tensor) {
+inline __attribute__((always_inline)) bool read_device(PyObject *object, int *device) {
     PyObject *type = (PyObject *)Py_TYPE(object); /* any other subclass may be a wrapper */
-    if (type != torch.tensor_type && type != torch.parameter_type) return false;
+    if (!torch.on || (type != torch.tensor_type && type != torch.parameter_type)) return false;
     const void *handle = &((TensorObject *)object)->implementation;
-    int32_t kind, layout, dtype;
+    int32_t kind;
+    *device = -1;
+    return !torch.device_type(handle, &kind) && (kind == CPU || (kind == CUDA && !torch.device_index(handle, device)));
+}
+
+bool read_tensor(PyObject *object, Tensor *tensor) {
+    const void *handle = &((TensorObject *)object)->implementation;
+    int32_t layout, dtype;
     int64_t stored, offset;
     bool contiguous;
     /* In this order, since libtorch logs each question that a tensor cannot answer. */
-    if (torch.device_type(handle, &kind) || (kind != CPU && kind != CUDA) || torch.layout(handle, &layout) ||
+    if (!read_device(object, &tensor->device) || torch.layout(handle, &layout) ||
         layout != STRIDED || torch.contiguous(handle, &contiguous) || !contiguous || torch.stored(handle, &stored) ||
         torch.shape(handle, &tensor->shape) || torch.dimensions(handle, &tensor->dimensions) ||
         torch.count(handle, &tensor->count) || torch.offset(handle, &offset) || torch.dtype(handle, &dtype) ||
         torch.data(handle, &tensor->data))
         return false;
-    tensor->device = -1;
-    if (kind == CUDA && torch.device_index(handle, &tensor->device)) return false;
     __auto_type known = &torch.dtypes[(uint8_t)dtype];
     if (!known->object) {
         known->bytes = (int64_t)torch.element_bytes(dtype);
@@ -139,9 +144,21 @@ typedef struct {
     } *value;
 } OptionsObject;
 
-static PyObject *digest_options(PyObject *Py_UNUSED(module), PyObject *object) {
+static long digest(PyObject *object) {
     const OptionsObject *options = (OptionsObject *)object;
-    return PyLong_FromLong(options->value->timeout_ms == -1 ? options->value->op * 2 + options->value->async_op : -1);
+    return options->value->timeout_ms == -1 ? options->value->op * 2 + options->value->async_op : -1;
+}
+
+static PyObject *digest_options(PyObject *Py_UNUSED(module), PyObject *object) { return PyLong_FromLong(digest(object)); }
+
+static PyObject *look_up_options(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t given) {
+    enum { TYPE, KNOWN, OTHERWISE, OPTIONS };
+    if (given != OPTIONS + 1 || !PyTuple_Check(args[KNOWN]))
+        return PyErr_Format(PyExc_TypeError, "expected a type, a tuple, a function and options");
+    Py_ssize_t count = PyTuple_GET_SIZE(args[KNOWN]);
+    long index = count && (PyObject *)Py_TYPE(args[OPTIONS]) == args[TYPE] ? digest(args[OPTIONS]) : -1;
+    PyObject *known = index >= 0 && index < count ? PyTuple_GET_ITEM(args[KNOWN], index) : Py_None;
+    return known == Py_None ? PyObject_CallOneArg(args[OTHERWISE], args[OPTIONS]) : Py_NewRef(known);
 }
 
 PyMethodDef torch_functions[] = {
@@ -149,5 +166,6 @@ PyMethodDef torch_functions[] = {
     {"read_tensor", python_read_tensor, METH_O, NULL},
     {"is_tracing", python_is_tracing, METH_NOARGS, NULL},
     {"digest_options", digest_options, METH_O, NULL},
+    {"look_up_options", FASTCALL(look_up_options), NULL},
     {0},
 };

@@ -56,8 +56,8 @@ class CallCache:
         self._tallies: dict[tuple[str, str, str], Any] = defaultdict(
             lambda: memoryview(bytearray(16)).cast("Q")
         )
-        self.forwarded: Counter[str] = Counter()  # this and the next are a backend's own counts
-        self.forwarded_bytes: Counter[str] = Counter()
+        self.forwarded: dict[str, int] = {}  # this and the next are a backend's own counts
+        self.forwarded_bytes: dict[str, int] = {}
 
     def _key(self, call: Call, algorithm: str) -> tuple[float, ...]:
         """Lists the numbers that C finds in the same call's arguments, in the same order."""
@@ -110,5 +110,5 @@ class CallCache:
             stats["collective_bytes"][collective] += size
             if reason:
                 stats["fallbacks"][reason] += calls
-        stats |= {"forwarded": self.forwarded, "forwarded_bytes": self.forwarded_bytes}
-        return {key: dict(counts) for key, counts in stats.items()}
+        forwarded = {"forwarded": self.forwarded, "forwarded_bytes": self.forwarded_bytes}
+        return {key: dict(counts) for key, counts in (stats | forwarded).items()}

@@ -14,7 +14,7 @@ import torch
 
 from .._base.causes import Obstacle
 from .._base.waiting import wait_until
-from .._engines.interface import DeviceError, Engine, Event, Prepared
+from .._engines.interface import DeviceError, Engine, Prepared
 from .._health.arrivals import Arrivals
 from .._health.monitor import Monitor
 from .._health.refusals import Refusals
@@ -95,6 +95,10 @@ class Executor:
             self._commit(requests, timeout)
             return self.issued(results) if async_op else None
 
+    def repeat_on_side_stream(self, *call: Any) -> Any:
+        """Takes the arguments of the table's `call`, and has that make it on the side stream."""
+        return self.side_stream.run(call[-1], self.table.call, call, only_launches=not self.table.before)
+
     def _stage(self, requests: Sequence[Request]) -> None:
         heap, registers = self.engine.heap, self.fallback and self.fallback.registers_pools
         with torch.inference_mode():  # copies may write any tensor, as the kernels do
@@ -116,7 +120,7 @@ class Executor:
                 and self.fallback.stream_ordered
                 and any(each.needs_fallback for each in requests)
             ):
-                self.fallback.has_ended["ours"] = Event(self.engine).reached
+                self.fallback.has_ended["ours"] = self.engine.event().reached
 
     def _perform(self, request: Request, timeout: float | None, resumes: bool) -> None:
         """Makes the whole of any call: its launches, and what they leave to the fallback and PyTorch."""
@@ -236,7 +240,7 @@ class Executor:
         if self.engine.blocks_host:
             return new_work(results)
         try:
-            event = Event(self.engine)
+            event = self.engine.event()
         except RuntimeError as error:
             self._blame_device(error)
             raise

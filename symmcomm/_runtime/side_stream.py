@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._engines.interface import Engine
-from .._torch.cuda import current_stream
+from .._torch.cuda import current_stream, stream_handles
 from .overlap import overlap
 from .request import flatten
 from .work import Completion, Work
@@ -19,25 +19,39 @@ from .work import Completion, Work
 
 class SideStream:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._index = engine, engine.device.index
+        self._engine = engine
         self._stream: torch.Stream | None = None
         self.calls: deque[Completion] = deque()  # which keep their tensors until they are waited for, or end
 
-    def run(self, tensors: Sequence[Any], issue: Callable[..., Any], *arguments: Any) -> Any:
-        """Makes a call there, after all that the current stream holds, and returns its work."""
-        calls, caller = self.calls, current_stream(self._index)
-        while calls and (not calls[0].tensors or (not self._engine.capture() and calls[0]._reached())):
+    def run(
+        self,
+        tensors: Sequence[Any],
+        issue: Callable[..., Any],
+        arguments: Any = (),
+        only_launches: bool = False,
+    ) -> Any:
+        """Makes a call there, after all that the current stream holds, and returns its work.
+
+        A call that runs none of PyTorch's ops is spared the costly change of PyTorch's current stream.
+        """
+        calls, engine = self.calls, self._engine
+        while calls and (not calls[0].tensors or (not engine.capture() and calls[0]._reached())):
             calls.popleft()
-        if not (side := self._stream):
-            side = self._stream = torch.Stream(self._engine.device, priority=-1)
-            self._fork = torch.Event(self._engine.device)
-        try:
-            side.wait_event(caller.record_event(self._fork))
+        if (side := self._stream) is None:
+            side = self._stream = torch.Stream(engine.device, priority=-1)
             with side:
-                work = issue(*arguments)
+                self._handle = stream_handles(engine.device.index)()
+        try:
+            if only_launches:
+                work = engine.divert(self._handle, issue, arguments)
+            else:
+                start = engine.event()
+                with side:
+                    start.fork()
+                    work = issue(*arguments)
         except BaseException:
             with contextlib.suppress(RuntimeError):
-                caller.wait_stream(side)  # where the results get their NaN
+                current_stream(engine.device.index).wait_stream(side)  # where the results get their NaN
             raise
         if type(work) is Work and type(completion := work._finish) is Completion:
             completion.tensors, completion.stream = tensors, side

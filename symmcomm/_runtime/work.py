@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _C
 from .._base.waiting import wait_until
 from .._engines.interface import DeviceError, Event
 from .._health.monitor import Monitor
@@ -34,9 +35,9 @@ class Completion:
 
     __slots__ = ("_succeeded", "event", "monitor", "stream", "tensors")
 
-    def __init__(self, event: Event, monitor: Monitor) -> None:
+    def __init__(self, event: Event | _C.Event, monitor: Monitor) -> None:
         self.event, self.monitor, self._succeeded = event, monitor, False
-        self.stream: Any = contextlib.nullcontext()  # unless it runs on the side stream
+        self.stream: torch.Stream | None = None  # if it runs on the side stream
         self.tensors: Sequence[Any] = ()  # whose memory the caller's stream must not reuse yet
 
     def __call__(self, seconds: float) -> bool:
@@ -162,7 +163,7 @@ class Work(dist.Work):
         show_if_asked(self)
         if self._of_backend and type(finish := self._finish) is Completion:
             finish.monitor.check()
-            with finish.stream:  # whoever waits for the future then follows this stream
+            with finish.stream or contextlib.nullcontext():  # which those who wait for it then follow
                 (future := _Future(self._results, at_once)).complete()
             return future
         if self._future is None:

@@ -3,6 +3,7 @@
 If the test fails, C declines every call, and Python makes them all, more slowly.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from datetime import timedelta
@@ -17,6 +18,9 @@ from . import modes
 
 _OPS = ("sum", "avg", "max", "min", "product", "band", "bor", "bxor")
 _UNSET = timedelta(milliseconds=-1)
+
+# A call's op and algorithm, whether it is asynchronous, and its own timeout in seconds.
+Options = tuple[tuple[Any, ...], bool, float | None]
 
 
 def _bind_and_test() -> None:
@@ -42,8 +46,11 @@ def _bind() -> bool:
     return True
 
 
-def _learn_options() -> dict[int, tuple[str, bool, None]]:
-    """Returns what each digest of an all-reduce's options stands for, or nothing if C cannot read them."""
+def _learn_options() -> tuple[Options | None, ...]:
+    """Returns an all-reduce's options by their digests, with None for the ops that no kernel has.
+
+    It is empty if C cannot read them.
+    """
 
     def digest(op: str, asynchronous: bool, timeout: timedelta = _UNSET) -> int:
         options = dist.AllreduceOptions()
@@ -53,24 +60,22 @@ def _learn_options() -> dict[int, tuple[str, bool, None]]:
 
     # The test itself follows a pointer, so it runs only on releases that are known to have one there.
     if not (IS_BOUND and "2.14" <= torch.__version__ < "2.17"):
-        return {}
-    found = {digest(*each): (*each, None) for each in itertools.product(_OPS, (False, True))}
+        return ()
+    found = {digest(*each): each for each in itertools.product(_OPS, (False, True))}
     understood = sorted(found) == list(range(2 * len(_OPS))) and digest("sum", False, timedelta(1)) == -1
-    return {number: each for number, each in found.items() if understood and each[0] in _OPS[:4]}
+    in_order = [found[number] for number in sorted(found) if understood]
+    return tuple(((op, "auto"), flag, None) if op in _OPS[:4] else None for op, flag in in_order)
+
+
+def _ask_options(options: Any) -> Options:
+    seconds = options.timeout.total_seconds()
+    return (getattr(options, "reduceOp", "sum"), "auto"), options.asyncOp, seconds if seconds > 0 else None
 
 
 IS_BOUND = _bind()
 is_tracing: Callable[[], bool] = _C.is_tracing if IS_BOUND else modes.is_tracing
 KNOWN_OPTIONS = _learn_options()
-
-
-def read_options(options: Any) -> tuple[Any, bool, float | None]:
-    """Returns a call's op, whether it is asynchronous, and its own timeout in seconds.
-
-    Through the attributes, that costs more than a small call. So C reads an all-reduce's from memory.
-    """
-    from_memory = KNOWN_OPTIONS and type(options) is dist.AllreduceOptions
-    if from_memory and (known := KNOWN_OPTIONS.get(_C.digest_options(options))):
-        return known
-    seconds = options.timeout.total_seconds()
-    return getattr(options, "reduceOp", "sum"), options.asyncOp, seconds if seconds > 0 else None
+# Asking costs more than a small call. So C reads an all-reduce's options from memory.
+read_options: Callable[[Any], Options] = functools.partial(
+    _C.look_up_options, dist.AllreduceOptions, KNOWN_OPTIONS, _ask_options
+)

@@ -73,7 +73,7 @@ def test_c_can_read_this_torch():
     from symmcomm._torch import native
 
     assert native.IS_BOUND
-    assert len(native.KNOWN_OPTIONS) == (0 if needs_backend.args[0] else 8)
+    assert sum(map(bool, native.KNOWN_OPTIONS)) == (0 if needs_backend.args[0] else 8)
 
 
 @pytest.mark.parametrize(

@@ -270,7 +270,7 @@ def three():
 
 
 def arrive(three, rank, number, seconds):
-    others = [peer for peer in range(3) if peer != rank]
+    others = tuple(peer for peer in range(3) if peer != rank)
     three[rank].note(Meeting(rank, others), number, round(seconds * 1e9))
 
 

@@ -25,13 +25,12 @@ from ..._plan.dtypes import WITH_NAN
 from ..._plan.planner import CallPlan
 from ..._torch.cuda import stream_handles
 from ...kernels import layout
-from ..interface import Device, Event, KernelEngine, Prepared, Voter
-from . import cache, driver, launches, modules, multicast, topology
+from ..interface import Device, KernelEngine, Prepared, Voter
+from . import cache, driver, launches, modules, multicast, timing, topology
 from .compiler import Variant
 from .driver import DriverError, call, cu
 from .launches import Geometry, Launch
 from .memory import granularity
-from .timing import Marks
 from .workspace import Workspace, free_lingering, last_calls
 
 _OLDEST_ARCH, _CLUSTER_ARCH = 80, 90
@@ -72,17 +71,19 @@ class CudaEngine(KernelEngine):
                     Cause.OLD_GPU,
                 )
             dependent = self._arch >= _DEPENDENT_ARCH and call(cu.cuDriverGetVersion) >= _DEPENDENT_DRIVER
-            self._launcher = _C.Launcher(
-                driver.primary_context(self._index), stream_handles(self._index), dependent
-            )
+            streams = driver.primary_context(self._index), stream_handles(self._index)
+            self._launcher = _C.Launcher(*streams, dependent)
             self._own_stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.capture = self._launcher.capture  # type: ignore[method-assign]
+        events = _C.Events(*streams, DriverError, False)
+        self.event, self.divert = events.record, events.divert  # type: ignore[method-assign]
+        self.timed_event = _C.Events(*streams, DriverError, True).record  # type: ignore[method-assign]
         self._workspace: Workspace | None = None
         self._control: mmap | None = None
         self._clock: _C.Clock | None = None
         self._poison: _C.Launches | None = None
         self._poison_sent = self._poisoned = False
-        self._looking, self._marks = threading.Lock(), Marks(device)
+        self._looking = threading.Lock()
 
     def describe(self) -> Device:
         return self._description
@@ -155,7 +156,7 @@ class CudaEngine(KernelEngine):
             memory = torch.empty(1024, dtype=dtype, device=self.device)
             for tensor in (memory, memory[::2]):
                 tensor.fill_(torch.nan)
-        if not wait_until(Event(self).reached, seconds):
+        if not wait_until(self.event().reached, seconds):
             raise Obstacle("the device did not finish the work that was queued on it", Cause.STUCK)
 
     def _load_in_call(self, variant: Variant) -> tuple[int, int]:
@@ -208,10 +209,6 @@ class CudaEngine(KernelEngine):
     def prepare_vote(self, tested: Prepared, size: int) -> _C.Launches:
         return self.pack([launches.vote(self.geometry, tested.signature, size, tested.sequence_numbers + 1)])
 
-    def query(self, event: torch.Event) -> bool:
-        """Asks the driver itself, since PyTorch's question would break another thread's capture."""
-        return driver.finished("cuEventQuery", self._launcher.query(event.event_id))
-
     def extend_last_call(self) -> None:
         if code := self._launcher.extend():
             raise DriverError("cuEventRecord", code)
@@ -222,7 +219,7 @@ class CudaEngine(KernelEngine):
     def watch_unfinished(self) -> Callable[[], bool]:
         if not self._launcher.last_capture or self.device_error() or self.capture():
             return self.is_idle
-        replays = Event(self)
+        replays = self.event()
         return lambda: self.is_idle() and replays.reached()
 
     def error_in(self, status: int) -> int:
@@ -231,7 +228,7 @@ class CudaEngine(KernelEngine):
         return status
 
     def _own_stream_is_idle(self) -> bool:
-        return driver.finished("cuStreamQuery", self._launcher.query(self._own_stream, True))
+        return driver.finished("cuStreamQuery", self._launcher.query(self._own_stream))
 
     def device_error(self) -> int:
         """Returns the error that has broken the context, which shows in any call, or 0."""
@@ -269,13 +266,10 @@ class CudaEngine(KernelEngine):
                     workspace.clear_tally(self._own_stream)
         self.look()
 
-    def mark(self) -> Any:
-        return None if self.capture() else self._marks.new()
-
-    def times_of(self, marks: Sequence[Any]) -> list[int]:
+    def times_of(self, events: Sequence[Any]) -> list[int]:
         with self._unless_closed() as workspace:
-            if workspace and (reached := list(itertools.takewhile(self.query, marks))):
-                return self._marks.times_of(reached, self._own_stream, self._own_stream_is_idle)
+            if workspace and (reached := list(itertools.takewhile(_C.Event.reached, events))):
+                return timing.times_of(reached, self._index, self._own_stream, self._own_stream_is_idle)
         return []
 
     def name_error(self, code: int) -> str:

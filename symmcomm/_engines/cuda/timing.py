@@ -3,46 +3,28 @@
 import time
 from collections.abc import Callable, Sequence
 
-import torch
-
+from ... import _C
 from ..._base.waiting import wait_until
-from ..._torch.cuda import current_stream
 from . import driver
 from .driver import call, cu
 
 _PROMPT_S = 0.001  # the most by which a time can be too early
 
 
-class Marks:
-    """A mark is an event. They are used again, since making one costs more than recording it."""
+def times_of(reached: Sequence[_C.Event], index: int, stream: int, is_idle: Callable[[], bool]) -> list[int]:
+    """Returns the events' times, or none if they cannot be told closely now. `stream` must be idle.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._spare: list[torch.Event] = []
-
-    def new(self) -> torch.Event:
+    A GPU gives only the time between two events. So one more is recorded where it happens at once.
+    """
+    with driver.current(index):
+        now = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT)
         try:
-            event = self._spare.pop()
-        except IndexError:
-            event = torch.Event(self._device, enable_timing=True)
-        event.record(current_stream(self._device.index))
-        return event
-
-    def times_of(self, reached: Sequence[torch.Event], stream: int, is_idle: Callable[[], bool]) -> list[int]:
-        """Returns the marks' times, or none if they cannot be told closely now. `stream` must be idle.
-
-        A GPU gives only the time between two events. So one more is recorded where it happens at once.
-        """
-        with driver.current(self._device.index):
-            now = call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT)
-            try:
-                now_ns = time.monotonic_ns()
-                call(cu.cuEventRecord, now, stream)
-                happened = wait_until(is_idle, _PROMPT_S, spin_s=_PROMPT_S / 10)
-                if not happened or time.monotonic_ns() - now_ns > _PROMPT_S * 1e9:
-                    return []
-                ages_ms = [call(cu.cuEventElapsedTime, each.event_id, now) for each in reached]
-            finally:
-                driver.undo(cu.cuEventDestroy, now)
-        self._spare += reached
-        return [now_ns - round(age * 1e6) for age in ages_ms]
+            now_ns = time.monotonic_ns()
+            call(cu.cuEventRecord, now, stream)
+            happened = wait_until(is_idle, _PROMPT_S, spin_s=_PROMPT_S / 10)
+            if not happened or time.monotonic_ns() - now_ns > _PROMPT_S * 1e9:
+                return []
+            ages_ms = [call(cu.cuEventElapsedTime, each.handle, now) for each in reached]
+        finally:
+            driver.undo(cu.cuEventDestroy, now)
+    return [now_ns - round(age * 1e6) for age in ages_ms]

@@ -4,7 +4,6 @@ It sits under a stock process group, so PyTorch's dispatcher sees every call. Ea
 returns a `Work`, or None once a synchronous call is done.
 """
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -21,49 +20,26 @@ from ..._base.background import in_background
 from ..._base.environment import choice, log
 from ..._plan import collectives
 from ..._plan.collectives import FOREIGN, PLAIN, Collective
-from ..._runtime.call_cache import BY_SIZE
 from ..._runtime.executor import Executor
 from ..._runtime.fallback import ABORT_S
 from ..._runtime.lifetime import Starter
 from ..._runtime.request import Tensors, flatten
 from ..._runtime.work import Work, join_works, new_work
 from ..._torch import distributed, fixes
-from ..._torch.modes import end_event_with, hidden_from_dynamo, is_profiling
-from ..._torch.native import read_options
+from ..._torch.modes import hidden_from_dynamo
 from ..._torch.tensors import has_plain_memory
 from . import NAME
 from .forwarded import POINT_TO_POINT, Forwarded
+from .methods import Method
 from .warm_up import BarrierWarmUp
 
 _CPU = torch.device("cpu")
-_EVENT_S = 1.0  # for which a wait lets a profiler's event end
 _SHUTDOWN_S = 10.0  # after which a group that is slow to end says why it may be
 _REDUCTIONS = ("reduce", "allreduce", "allreduce_coalesced", "reduce_scatter", "reduce_scatter_single")
 _ROOTED = ("gather", "gather_single", "scatter")
 _MOVES = (*_ROOTED, "alltoall", "all_to_all_single", "allgather_coalesced")
 
 _live: set["Backend"] = set()  # a group holds only the C++ half
-
-
-def _profiled(name: str, on_cpu: bool, issue: Callable[[], Any]) -> Any:
-    """Shows a call as PyTorch's backends do. An asynchronous CPU call's event ends with the call."""
-    with torch.autograd.profiler.record_function(f"{NAME}:{name}") as event:
-        if type(work := issue()) is not Work or not on_cpu:
-            return work
-        end_event_with(event, ended := torch.futures.Future[None]())
-
-    def end() -> None:
-        with contextlib.suppress(Exception):  # it is the caller's to see
-            work.wait()
-        ended.set_result(None)
-
-    def finish(seconds: float) -> bool:
-        if finished := work._finish(seconds):
-            thread.join(min(seconds, _EVENT_S))
-        return finished
-
-    (thread := threading.Thread(target=end, name="symmcomm-profiler", daemon=True)).start()
-    return new_work(work._results, finish, work._notifier)
 
 
 class Backend(distributed.Backend):
@@ -84,6 +60,9 @@ class Backend(distributed.Backend):
             options, "global_ranks_in_group", [0]
         )  # empty in the default group
         self._starter, self._warm_up = Starter(), BarrierWarmUp()
+        # The table's synchronous and asynchronous call by the device's index, which is -1 for the CPU.
+        self._table_calls: dict[int, tuple[Any, Any]] = {}
+        self._fast_path: Any = self._table_calls, self._starter.tasks
         self._unfinished: list[dist.Work] = []  # Gloo's, which a barrier must follow
         self._block: list[dist.Work] | None = None  # the calls so far, inside a coalescing block
         self._native_block: torch.device | None = None  # if the native backend has joined it
@@ -101,6 +80,10 @@ class Backend(distributed.Backend):
                 built = Communicator._for_group(self.native_group, device, **settings)
                 self._forwarded_on(device).report_to(built._executor)
                 self._communicators[device] = built
+                if device == _CPU:
+                    self._table_calls[-1] = built._call, built._call
+                else:
+                    self._table_calls[device.index] = built._call, built._executor.repeat_on_side_stream
         return self._communicators[device]
 
     def _lost(self) -> list[int]:
@@ -113,24 +96,21 @@ class Backend(distributed.Backend):
 
     # The calls that our communicators make.
 
-    def _run(self, collective: Collective, buffers: tuple[Any, ...], *native: Any) -> Any:
-        """Makes any of our calls. `native` is the native group's method for it, and that one's arguments."""
-        if self._native_block:
-            self._close_native_block()  # it would hold back a fallback call whose result we then copy
-        device = (buffers[0][0] if type(buffers[0]) is list else buffers[0]).device if buffers else _CPU
-        op, async_op, timeout = read_options(native[-1])
-        how = (op, "auto", native[-1].rootRank) if collective.details else (op, "auto")
-        call = device, collective, buffers, how, async_op, timeout, native
-        if is_profiling():
-            return self._hand_out(_profiled(collective.name, device == _CPU, lambda: self._start(*call)))
-        return self._hand_out(self._start(*call) if async_op else self._issue(*call))
+    allreduce = allreduce_sparse = Method(collectives.ALL_REDUCE, "allreduce")
+    allreduce_coalesced = Method(collectives.ALL_REDUCE_COALESCED, "allreduce_coalesced")
+    broadcast = Method(collectives.BROADCAST, "broadcast")
+    all_gather_single = Method(collectives.ALL_GATHER, "all_gather_single")
+    reduce_scatter_single = Method(collectives.REDUCE_SCATTER, "reduce_scatter_single")
+    _gather_pieces = Method(collectives.ALL_GATHER, "allgather")
+    _scatter_pieces = Method(collectives.REDUCE_SCATTER, "reduce_scatter")
+    _meet = Method(collectives.BARRIER, "barrier")
 
     def _start(self, device: torch.device, collective: Collective, buffers: Any, *call: Any) -> Any:
         """Issues a call so that an asynchronous one holds up neither the caller's stream nor its thread."""
-        comm, issue = (
-            self._communicators.get(device),
-            functools.partial(self._issue, device, collective, buffers, *call),
-        )
+        if self._native_block:
+            self._close_native_block()  # it would hold back a fallback call whose result we then copy
+        comm = self._communicators.get(device)
+        issue = functools.partial(self._issue, device, collective, buffers, *call)
         if not call[1]:
             return issue()
         if device != _CPU:
@@ -141,19 +121,17 @@ class Backend(distributed.Backend):
 
     def _issue(self, device: torch.device, collective: Collective, buffers: Any, *call: Any) -> Any:
         how, async_op, timeout, native = call
-        comm = (not self._starter.tasks and self._communicators.get(device)) or self.communicator_on(device)
-        if not timeout and (done := comm._call(collective.code + BY_SIZE, how, async_op, buffers)):
-            return done
+        comm = self.communicator_on(device)
         op, tensors, executor = how[0], flatten(buffers), comm._executor
         has_integers = not all(each.is_floating_point() or each.is_complex() for each in tensors)
         if has_integers and op in ("avg", dist.ReduceOp.AVG):
-            return self._forward(*native, reason="the kernels take no average of integers")  # but NCCL does
+            return self._forward(*native, "the kernels take no average of integers")  # but NCCL does
         if all(map(has_plain_memory, tensors)):
             return comm._submit(collective, how, async_op, *buffers, by_size=True, timeout=timeout)
         if collective.reduces:
             calls.refuse_if_exact(executor, FOREIGN.name)
         handshake = comm._submit(FOREIGN, PLAIN, async_op, timeout=timeout)
-        work = self._call_native(device, *native)
+        work = self._call_native(device, *native, async_op)
         both = async_op and device == _CPU
         return join_works(flatten(buffers[1:]), [handshake, work], executor.notifier) if both else work
 
@@ -168,29 +146,6 @@ class Backend(distributed.Backend):
             return fixes.findable(work)
         work._of_backend = True
         return work
-
-    def allreduce(self, tensors: Tensors, opts: Any) -> Any:
-        if len(tensors) != 1:
-            return self._hand_out(self._forward("allreduce", tensors, opts))
-        return self._run(collectives.ALL_REDUCE, (tensors[0], tensors[0]), "allreduce", tensors, opts)
-
-    allreduce_sparse = allreduce
-
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Any:
-        return self._run(collectives.ALL_REDUCE_COALESCED, (*tensors,), "allreduce_coalesced", tensors, opts)
-
-    def broadcast(self, tensors: Tensors, opts: Any) -> Any:
-        if len(tensors) != 1:
-            return self._hand_out(self._forward("broadcast", tensors, opts))
-        return self._run(collectives.BROADCAST, (tensors[0], tensors[0]), "broadcast", tensors, opts)
-
-    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        return self._run(collectives.ALL_GATHER, (input, output), "all_gather_single", output, input, opts)
-
-    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any) -> Any:
-        return self._run(
-            collectives.REDUCE_SCATTER, (input, output), "reduce_scatter_single", output, input, opts
-        )
 
     def _joined(self, results: Tensors, works: list[Any], on_cpu: bool) -> Work:
         work = join_works(
@@ -214,15 +169,13 @@ class Backend(distributed.Backend):
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Any:
         if not self._splits_evenly(inputs, outputs):
-            return self._hand_out(self._forward("allgather", outputs, inputs, opts))
-        return self._run(collectives.ALL_GATHER, (*inputs, *outputs), "allgather", outputs, inputs, opts)
+            return self._hand_out(self._forward("allgather", (outputs, inputs, opts)))
+        return self._gather_pieces(outputs, inputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Any:
         if not self._splits_evenly(outputs, inputs):
-            return self._hand_out(self._forward("reduce_scatter", outputs, inputs, opts))
-        return self._run(
-            collectives.REDUCE_SCATTER, (*inputs, *outputs), "reduce_scatter", outputs, inputs, opts
-        )
+            return self._hand_out(self._forward("reduce_scatter", (outputs, inputs, opts)))
+        return self._scatter_pieces(outputs, inputs, opts)
 
     def barrier(self, opts: Any) -> Any:
         """Waits for this rank's earlier calls, the native backends' too, and then has the hosts meet."""
@@ -245,7 +198,7 @@ class Backend(distributed.Backend):
             and torch.cuda.is_initialized()
         ):
             self._warm_up.before(self._cpu().monitor)
-        work = self._run(collectives.BARRIER, (), "barrier", opts)
+        work = self._meet(opts)
         if warms_up:
             self._warm_up.after(self._cpu().monitor, self.native_group)
         return self._joined([], [*earlier, work], True) if earlier else work
@@ -253,34 +206,38 @@ class Backend(distributed.Backend):
     # The calls that go to Gloo or NCCL as they are.
 
     def _forwarded_on(self, device: torch.device) -> Forwarded:
-        known = self._forwarded  # set-up's thread may be asking too, and a defaultdict is not atomic
-        return known.get(device) or known.setdefault(device, Forwarded(self.rank(), self.size()))
+        # Set-up's thread may be asking too, and a defaultdict is not atomic.
+        return self._forwarded.setdefault(device, Forwarded(self.rank(), self.size(), device))
 
-    def _forward(self, method: str, *arguments: Any, reason: str = "the kernels have no such call") -> Any:
+    def _forward(self, method: str, arguments: Any, reason: str = "the kernels have no such call") -> Any:
         # A call with outputs has its inputs second. One with none here counts by what it receives.
-        tensors = flatten(arguments[1:2]) or flatten(arguments[:1])
+        tensors = [arguments[1]] if type(arguments[1]) is torch.Tensor else flatten(arguments[1:2])
+        tensors = tensors or flatten(arguments[:1])
         if method in _REDUCTIONS and choice("SYMMCOMM_EXACT"):
             calls.refuse_if_exact(self._cpu(), f"this form of {method}")
-        forwarded, size = self._forwarded_on(device := tensors[0].device), 0
-        for each in tensors:
-            size += each.numel() * each.itemsize
-        if method not in forwarded.calls:
-            log.info("rank %d: %s of %d bytes is forwarded, since %s", self.rank(), method, size, reason)
-        forwarded.calls[method] += 1
-        forwarded.bytes[method] += size
+        forwarded = self._forwarded.get(device := tensors[0].device) or self._forwarded_on(device)
+        forwarded.count(method, tensors, reason)
         mark = forwarded.mark()
         in_block = self._block is not None and not self._native_block
         if in_block and distributed.backend_of(self.native_group, device).supports_coalescing:
             distributed.start_coalescing(self.native_group, device)
-            self._native_block = device
-        work = self._call_native(device, method, *arguments)
+            self._native_block, self._fast_path = device, None
+        is_collective = method not in POINT_TO_POINT
+        async_op = is_collective and arguments[-1].asyncOp
+        work = self._call_native(device, method, arguments, async_op)
         forwarded.note(method, arguments, mark)
+        if work and is_collective and not async_op and self._block is None:
+            work.wait()  # which costs less than handing the work out
+            return True
         return None if self._native_block else work
 
-    def _call_native(self, device: torch.device, method: str, *arguments: Any) -> Any:
+    def _call_native(self, device: torch.device, method: str, arguments: Any, async_op: bool) -> Any:
         """Makes a call in order with ours. A send or a receive follows only those on the same memory."""
-        issue, async_op = getattr(self.native_group, method), getattr(arguments[-1], "asyncOp", False)
-        if device == _CPU:
+        on_cpu = device == _CPU
+        # A second pass through the dispatcher is slow, but it alone finds the all-reduce for sparse tensors.
+        native = self.native_group if method == "allreduce" else self._natives[0 if on_cpu else -1]
+        issue = getattr(native, method)
+        if on_cpu:
             return self._call_gloo(method, async_op, functools.partial(issue, *arguments))
         if not (communicator := self._communicators.get(device)):
             return issue(*arguments)
@@ -294,10 +251,11 @@ class Backend(distributed.Backend):
                 side.join(flatten(arguments))
                 work = issue(*arguments)
             else:
-                work = side.run((), issue, *arguments) if side.calls else issue(*arguments)
+                work = side.run((), issue, arguments) if side.calls else issue(*arguments)
             communicator._executor.follow_asynchronous_call()
             return work
-        side.join(flatten(arguments) if method in POINT_TO_POINT else None)
+        if side.calls:
+            side.join(flatten(arguments) if method in POINT_TO_POINT else None)
         return issue(*arguments)
 
     def _call_gloo(self, method: str, async_op: bool, issue: Callable[[], Any]) -> Any:
@@ -313,6 +271,7 @@ class Backend(distributed.Backend):
 
     def _close_native_block(self) -> None:
         device, self._native_block = self._native_block, None
+        self._fast_path = self._table_calls, self._starter.tasks
         assert device
         self._hand_out(distributed.end_coalescing(self.native_group, device))
         if communicator := self._communicators.get(device):
@@ -410,7 +369,7 @@ class Backend(distributed.Backend):
 
 
 def _forwarder(method: str) -> Callable[..., Any]:
-    return lambda self, *arguments: self._hand_out(self._forward(method, *arguments))
+    return lambda self, *arguments: self._hand_out(self._forward(method, arguments))
 
 
 for _method in ("reduce", *_MOVES, *POINT_TO_POINT):

@@ -1,9 +1,11 @@
 """Counts the calls that a backend passes to NCCL or Gloo as they are, and notes when each began."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
+from ..._base.environment import log
 from ..._health.arrivals import Arrivals, Meeting
 from ..._runtime.executor import Executor
 
@@ -14,25 +16,32 @@ _ROOTED = frozenset(("reduce", "broadcast", "gather", "gather_single", "scatter"
 class Forwarded:
     """Serves one device. It numbers calls from the group's start, since a communicator may come later."""
 
-    def __init__(self, rank: int, world: int) -> None:
-        self.calls: Counter[str] = Counter()
-        self.bytes: Counter[str] = Counter()
-        self._rank, self._with_all = rank, Meeting(rank, [peer for peer in range(world) if peer != rank])
-        self._numbers: Counter[tuple[str, int] | None] = Counter()
+    def __init__(self, rank: int, world: int, device: torch.device) -> None:
+        self.calls: dict[str, int] = {}
+        self.bytes: dict[str, int] = {}
+        self._rank, self._with_all = rank, Meeting(rank, tuple(peer for peer in range(world) if peer != rank))
+        self._numbers: dict[tuple[str, int] | None, int] = {}
         self._arrivals: Arrivals | None = None
+        self._on_gpu = device.type != "cpu"
+        self.mark: Callable[[], Any] = lambda: None  # to be called just before a call
 
     def report_to(self, executor: Executor) -> None:
         executor.cache.forwarded, executor.cache.forwarded_bytes = self.calls, self.bytes
         if not executor.policy.declined:  # or the ranks share no memory, and perhaps no clock
             self._arrivals = executor.arrivals
+            self.mark = executor.arrivals.mark
 
-    def mark(self) -> Any:
-        """Marks the moment before a call. Returns None in a capture, where the call does not run."""
-        return self._arrivals.mark() if self._arrivals else 0
+    def count(self, method: str, tensors: Sequence[torch.Tensor], reason: str) -> None:
+        size = 0
+        for each in tensors:
+            size += each.numel() * each.itemsize
+        if not (calls := self.calls.get(method, 0)):
+            log.info("rank %d: %s of %d bytes is forwarded, since %s", self._rank, method, size, reason)
+        self.calls[method], self.bytes[method] = calls + 1, self.bytes.get(method, 0) + size
 
     def note(self, method: str, arguments: Sequence[Any], mark: Any) -> None:
         """Takes a call that NCCL or Gloo has accepted. One that they refuse has no match on the peers."""
-        if mark is None:
+        if mark and self._on_gpu and mark.capture:  # it does not run now
             return
         meeting, sequence = self._with_all, None
         if method in POINT_TO_POINT:
@@ -44,6 +53,6 @@ class Forwarded:
             sequence = method, peer
         elif method in _ROOTED and (root := arguments[-1].rootRank) != self._rank:
             meeting = Meeting(self._rank, (root,))
-        self._numbers[sequence] = number = self._numbers[sequence] + 1
+        self._numbers[sequence] = number = self._numbers.get(sequence, 0) + 1
         if mark and self._arrivals:
             self._arrivals.note(meeting, number, mark)
