@@ -52,7 +52,7 @@ SERVER_TESTS := -m pytest --disable-plugin-autoload
 test-servers: $(SERVERS:%=test-%) test-serve-cuda test-serve-sglang
 
 $(SERVERS:%=test-%): test-%: .venv-%/.server
-	.venv-$*/bin/python $(SERVER_TESTS) tests/servers/test_$(*:-older=).py $(ARGS)
+	.venv-$*/bin/python $(SERVER_TESTS) $(sort $(wildcard tests/servers/test_$(*:-older=)*.py)) $(ARGS)
 
 test-serve-cuda: .venv-vllm/.server
 	.venv-vllm/bin/python $(SERVER_TESTS) tests/servers/test_serve_cuda.py $(ARGS)

@@ -1,6 +1,5 @@
 """The vLLM plugin, in a real vLLM."""
 
-import contextlib
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +12,7 @@ from tests import reference, virtual_node
 from tests.servers import contract, flashinfer_stand_in, vllm_rank
 from tests.servers.common_tests import *  # noqa: F403
 from tests.servers.contract import HIDDEN
-from tests.servers.vllm_rank import configure, worker
+from tests.servers.vllm_rank import compiled, configure, norm_layer, worker
 from tests.virtual_node import library
 
 
@@ -47,47 +46,10 @@ def test_row_parallel_linear_gives_the_unsharded_result(ranks):
     ranks.run(_row_parallel_linear)
 
 
-def _layer(weight, gemma=False):
-    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-
-    layer = (GemmaRMSNorm if gemma else RMSNorm)(len(weight), eps=1e-6).to(weight)
-    layer.weight.data.copy_(weight)
-    return layer
-
-
-@contextlib.contextmanager
-def _compiled(config, weight, gemma=False, quantiser=None):
-    """Gives an all-reduce, vLLM's norm layer and any quantisation, as vLLM compiles them in a model."""
-    from vllm.compilation.decorators import support_torch_compile
-    from vllm.config import set_current_vllm_config
-    from vllm.distributed import tensor_model_parallel_all_reduce
-    from vllm.forward_context import set_forward_context
-
-    @support_torch_compile(dynamic_arg_dims={"partial": 0, "residual": 0})
-    class Block(torch.nn.Module):
-        def __init__(self, *, vllm_config):
-            super().__init__()
-            self.norm, self.quantise = _layer(weight, gemma), quantiser and quantiser()
-
-        def forward(self, partial, residual, scale=None):
-            total = tensor_model_parallel_all_reduce(partial)
-            normed, added = (self.norm(total), total) if residual is None else self.norm(total, residual)
-            return (normed, added) if scale is None else (*self.quantise(normed, scale), added)
-
-    torch._dynamo.reset()
-    with (
-        set_current_vllm_config(config),
-        config.kernel_config.ir_op_priority.set_priority(),
-        set_forward_context(None, config),
-        torch.inference_mode(),
-    ):
-        yield Block(vllm_config=config)
-
-
 def _compiled_norm(rank, gemma=False, residual=True):
     server, form = rank.kept["server"], {"residual": residual, "offset": float(gemma)}
     before = server.kernel_calls()
-    with _compiled(configure(rank), contract.norm_inputs(rank, 1)[0][2], gemma) as block:
+    with compiled(configure(rank), contract.norm_inputs(rank, 1)[0][2], gemma) as block:
         for tokens in (9, 3):
             (*arguments, _), expected = contract.norm_inputs(rank, tokens, **form)
             contract.assert_normed(block(*arguments), expected)
@@ -126,7 +88,7 @@ def _compiled_fp8_norm(rank, custom_ops, gemma=False, residual=True):
     config = configure(rank, compilation_config=compilation | {"custom_ops": [custom_ops]})
     (*arguments, weight), expected = contract.norm_inputs(rank, 9, residual=residual, offset=float(gemma))
     before = server.adapter.communicator.stats()["collectives"].get("all_reduce_rmsnorm_fp8", 0)
-    with _compiled(config, weight, gemma, _fp8_quantiser) as block:
+    with compiled(config, weight, gemma, _fp8_quantiser) as block:
         _assert_quantised(block(*arguments, _scale(rank)), expected)
     assert server.adapter.communicator.stats()["collectives"]["all_reduce_rmsnorm_fp8"] == before + 1
 
@@ -164,7 +126,7 @@ def _models_own_calls(rank):
         fused = fused_allreduce_gemma_rms_norm if gemma else fused_allreduce_rms_norm
         (*arguments, weight), expected = contract.norm_inputs(rank, 4, residual=residual, offset=float(gemma))
         with set_current_vllm_config(rank.kept["config"]):
-            layer = _layer(weight, gemma)
+            layer = norm_layer(weight, gemma)
         with torch.inference_mode():
             contract.assert_normed(fused(*arguments, layer), expected)
     assert server.adapter.communicator.stats()["collectives"] == {"all_reduce_rmsnorm": 3}
@@ -185,7 +147,7 @@ def _nvfp4_stays_fused(rank):
     assert not rank.kept["flashinfer"]
     with (
         mock.patch.object(type(current_platform), "has_device_capability", return_value=True),
-        _compiled(config, weight, quantiser=lambda: _nvfp4) as block,
+        compiled(config, weight, quantiser=lambda: _nvfp4) as block,
     ):
         block(*arguments, _scale(rank))
     assert rank.kept["flashinfer"] == ["kARResidualRMSNormFP4Quant"]
@@ -211,35 +173,6 @@ def test_flashinfers_op_takes_our_kernel_and_keeps_what_we_lack(fresh, start):
     ranks.run(_compiled_fp8_norm, "+quant_fp8")
     ranks.run(_nvfp4_stays_fused)
     ranks.run_on([0], _direct_call_times_out)
-
-
-def _invariant():
-    # Where vLLM has tuned its invariant matmuls, it would otherwise compile nothing.
-    return mock.patch.dict("os.environ", VLLM_BATCH_INVARIANT="1", VLLM_USE_BREAKABLE_CUDAGRAPH="0")
-
-
-def _rows_ignore_the_batch(rank, start):
-    batches = contract.batches_past_thresholds(rank)
-    with _invariant():
-        start(rank, compilation_config={}, max_num_batched_tokens=8192)
-        passes = rank.kept["config"].compilation_config.pass_config
-        assert not passes.fuse_allreduce_rms  # or an inactive plugin would leave the norm to FlashInfer
-        batches |= contract.batches_past_thresholds(rank)
-        batches.add(passes.flashinfer_max_size(rank.world) // (2 * contract.WIDE) + 1)
-        (*arguments, weight), _ = contract.norm_inputs(rank, 7, hidden=contract.WIDE)
-        with _compiled(rank.kept["config"], weight) as block:
-            block(*arguments)  # vLLM too compiles with more than one row
-            contract.rows_ignore_the_batch(rank, block, batches)
-    return sorted(batches)
-
-
-@pytest.mark.parametrize("world", [4], scope="module")  # two numbers have one sum in any order
-def test_batch_invariance_keeps_a_rows_bits_and_the_fused_norm(ranks, start):
-    print("batches:", ranks.run(_rows_ignore_the_batch, start)[0])
-    assert ranks.run(contract.lines)[0] == [
-        "symmcomm is active on 4 ranks, for exact all-reduces of any size"
-    ]
-    ranks.run(start)
 
 
 def _what_the_pass_leaves(rank):
@@ -289,15 +222,7 @@ def test_the_pass_fuses_only_what_is_safe(ranks):
 
 
 def _configurations(rank):
-    key = configure(rank).additional_config.pop("symmcomm")
-    assert key.startswith(symmcomm.__version__)
-    exact = {"symmcomm": f"{key}, exact"}
-    with _invariant():
-        assert configure(rank, compilation_config={}).additional_config == exact | {"symmcomm_fuses": True}
-        unfused = {"pass_config": {"fuse_allreduce_rms": False}}
-        assert configure(rank, compilation_config=unfused).additional_config == exact
-        assert configure(rank, compilation_config={}, optimization_level=1).additional_config == exact
-
+    assert configure(rank).additional_config["symmcomm"].startswith(symmcomm.__version__)
     lines = contract.record_lines("vllm")
     stock = "vllm.v1.worker.gpu_worker.Worker"
     assert configure(rank, tensor_parallel_size=1).parallel_config.worker_cls == stock

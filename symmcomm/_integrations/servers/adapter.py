@@ -66,10 +66,10 @@ class Adapter:
         """Returns whether the server gathers beside a running step, which one communicator cannot do."""
         return self._device.type == "cuda" and self._stream() not in self._reducing_streams
 
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
         """Sums a tensor that `serves` accepts. The result keeps its strides, as the servers expect."""
         self._note_stream()
-        return self.communicator.all_reduce(tensor, out=torch.empty_like(tensor))
+        return self.communicator.all_reduce(tensor, out=torch.empty_like(tensor) if out is None else out)
 
     def all_gather(self, tensor: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor | None:
         """Gathers along dimension 0."""

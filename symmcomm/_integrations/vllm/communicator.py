@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from ..servers.host import VLLM
 from ..servers.vote import connect
 from . import flashinfer
-from .platform import STOCK_COMMUNICATOR, current_config, groups, is_invariant
+from .platform import STOCK_COMMUNICATOR, current_config, fuses_eagerly, groups, is_invariant
 from .plugin import cpu_platform
 
 _Stock: Any = pkgutil.resolve_name(STOCK_COMMUNICATOR)
@@ -21,17 +21,24 @@ class SymmcommCommunicator(_Stock):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        ours = self.unique_name.split(":")[0] in groups(current_config().parallel_config)
+        config, kind = current_config(), self.unique_name.split(":")[0]
+        ours = kind in groups(config.parallel_config)
         self.adapter = connect(VLLM, self.cpu_group, self.device, invariant=is_invariant()) if ours else None
         if self.adapter and not _ON_CPU:
             if self.adapter.exact:
                 flashinfer.withhold()
             else:
                 flashinfer.serve()
+        self.fuser = None
+        if self.adapter and kind == "tp" and fuses_eagerly(config):
+            from . import eager  # only now are its hooks known to exist
+
+            eager.register_layers()
+            self.fuser = eager.Fuser(self.adapter)
 
     def all_reduce(self, input_: torch.Tensor) -> torch.Tensor:
         if self.adapter and self.adapter.serves(input_):
-            return self.adapter.all_reduce(input_)
+            return (self.fuser or self.adapter).all_reduce(input_)
         return super().all_reduce(input_)
 
     def _gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor | None:
@@ -104,5 +111,5 @@ class SymmcommCommunicator(_Stock):
     def destroy(self) -> None:
         if self.adapter:
             self.adapter.close()
-            self.adapter = None
+            self.adapter = self.fuser = None
         super().destroy()

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Static
 from ..._torch.inductor import named_arguments, pattern_matcher
 from ..servers.adapter import Adapter
 from .op import all_reduce_rmsnorm, all_reduce_rmsnorm_fp8, tensor_parallel_adapter
-from .platform import KEEPS_FUSION, revision
+from .platform import keeps_fusion, revision
 
 _ALIGNMENT = 16  # Inductor asserts it of each result
 _NORMS = torch.ops.vllm_ir.fused_add_rms_norm.default, torch.ops.vllm_ir.rms_norm.default
@@ -155,8 +155,9 @@ class FusionPass(InductorPass):
 class SymmcommPassManager(PostGradPassManager):
     def configure(self, config: Any) -> None:
         super().configure(config)
-        kept = isinstance(config.additional_config, dict) and KEEPS_FUSION in config.additional_config
-        if (kept or self.pass_config.fuse_allreduce_rms) and (adapter := tensor_parallel_adapter()):
+        if (keeps_fusion(config) or self.pass_config.fuse_allreduce_rms) and (
+            adapter := tensor_parallel_adapter()
+        ):
             earlier = [
                 place for place, each in enumerate(self.passes) if type(each).__name__ in _EARLIER_PASSES
             ]

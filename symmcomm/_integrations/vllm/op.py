@@ -1,5 +1,7 @@
 """The ops that stand for an all-reduce and RMSNorm, fused, in vLLM's compiled graphs."""
 
+from typing import Any
+
 import torch
 from vllm.distributed import get_tp_group
 from vllm.utils.torch_utils import direct_register_custom_op
@@ -11,8 +13,12 @@ _library = torch.library.Library("symmcomm_vllm", "FRAGMENT")
 _FP8 = torch.float8_e4m3fn
 
 
+def tensor_parallel_communicator() -> Any:
+    return get_tp_group().device_communicator
+
+
 def tensor_parallel_adapter() -> Adapter | None:
-    return getattr(get_tp_group().device_communicator, "adapter", None)
+    return getattr(tensor_parallel_communicator(), "adapter", None)
 
 
 def _run(tensor: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:

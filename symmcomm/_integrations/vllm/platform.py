@@ -14,7 +14,7 @@ _Stock: Any = pkgutil.resolve_name(stock_platform())
 STOCK_COMMUNICATOR: str = _Stock.get_device_communicator_cls()
 STOCK_WORKER = "vllm.v1.worker.cpu_worker.CPUWorker" if cpu_platform() else "vllm.v1.worker.gpu_worker.Worker"
 FLASHINFER = "vllm.distributed.device_communicators.flashinfer_all_reduce"
-KEEPS_FUSION = "symmcomm_fuses"  # a key of `additional_config`
+_KEEPS_FUSION = "symmcomm_fuses"  # a key of `additional_config`
 _WORKER = f"{__package__}.worker.CheckedWorker"
 _COMMUNICATOR = "cpu.SymmcommCpuCommunicator" if cpu_platform() else "communicator.SymmcommCommunicator"
 
@@ -53,6 +53,15 @@ _COMPILER_HOOKS = {
     "vllm.ir.ops:fused_add_rms_norm": [],
     "vllm.ir.ops:rms_norm": [],
 }
+_LAYERS = "vllm.model_executor.layers.layernorm"
+_EAGER_HOOKS = {
+    f"{_LAYERS}:RMSNorm.forward_cuda": ["x", "residual"],
+    f"{_LAYERS}:GemmaRMSNorm.forward_cuda": ["x", "residual"],
+    "vllm.model_executor.custom_op:CustomOp.register_oot": ["_decorated_op_cls", "name"],
+    "vllm.model_executor.custom_op:maybe_get_oot_by_class": ["class_type"],
+    "vllm.forward_context:get_forward_context": [],
+    "vllm.forward_context:is_forward_context_available": [],
+}
 
 _say_inactive_once = functools.cache(VLLM.say_inactive)
 
@@ -65,6 +74,24 @@ def is_invariant() -> bool:
 
 def _is_exact() -> bool:
     return wants_exact() or is_invariant()
+
+
+def keeps_fusion(config: Any) -> bool:
+    """Returns whether batch invariance alone has turned vLLM's fused norm off."""
+    return isinstance(config.additional_config, dict) and _KEEPS_FUSION in config.additional_config
+
+
+def fuses_eagerly(config: Any) -> bool:
+    """Returns whether the fused norm is to be kept in a model that vLLM will not compile.
+
+    To compile it would slow the invariant matmuls: a compiled graph fixes their tiles for all batches.
+    """
+    # Overlapped batches take turns at each all-reduce, so none can be put off.
+    if not keeps_fusion(config) or config.compilation_config.mode or config.parallel_config.use_ubatching:
+        return False
+    if reason := changed_hook(_EAGER_HOOKS, only=True):
+        VLLM.log.warning("symmcomm leaves an uncompiled model's RMSNorm to vLLM: %s", reason)
+    return not reason
 
 
 def revision() -> str:
@@ -148,7 +175,7 @@ class SymmcommPlatform(_Stock):
             and vllm_config.compilation_config.pass_config.fuse_allreduce_rms is not False
             and isinstance(vllm_config.additional_config, dict)
         ):
-            vllm_config.additional_config[KEEPS_FUSION] = True
+            vllm_config.additional_config[_KEEPS_FUSION] = True
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
