@@ -294,6 +294,22 @@ def test_another_reader_gets_the_sum_and_changes_no_bit_of_a_fused_layer(ranks):
     ranks.run(_late_readers)
 
 
+def _addresses(rank):
+    def address(total):
+        with torch._C.DisableTorchFunctionSubclass():  # as C++ sees it
+            return total.data_ptr()
+
+    with _started(rank, UNCOMPILED):
+        (*arguments, _), expected = contract.norm_inputs(rank, 4)
+        results, before, after = _reading_model(rank)(*arguments, address, address)
+        contract.assert_normed(results, expected)
+        assert (before, after) == (0, results[0].data_ptr())
+
+
+def test_a_sum_that_was_put_off_has_no_address_until_it_is_made(ranks):
+    ranks.run(_addresses)
+
+
 def _layers_that_stay_vllms(rank):
     with _started(rank, UNCOMPILED):
         *arguments, weight = contract.norm_inputs(rank, 4)[0]

@@ -120,18 +120,18 @@ class Backend(distributed.Backend):
         return self._starter.defer(flatten(buffers[0 if collective.batched else 1 :]), issue)
 
     def _issue(self, device: torch.device, collective: Collective, buffers: Any, *call: Any) -> Any:
-        how, async_op, timeout, native = call
+        how, async_op, timeout, (method, arguments) = call
         comm = self.communicator_on(device)
         op, tensors, executor = how[0], flatten(buffers), comm._executor
         has_integers = not all(each.is_floating_point() or each.is_complex() for each in tensors)
         if has_integers and op in ("avg", dist.ReduceOp.AVG):
-            return self._forward(*native, "the kernels take no average of integers")  # but NCCL does
+            return self._forward(method, arguments, "the kernels take no average of integers")  # but NCCL does
         if all(map(has_plain_memory, tensors)):
             return comm._submit(collective, how, async_op, *buffers, by_size=True, timeout=timeout)
         if collective.reduces:
             calls.refuse_if_exact(executor, FOREIGN.name)
         handshake = comm._submit(FOREIGN, PLAIN, async_op, timeout=timeout)
-        work = self._call_native(device, *native, async_op)
+        work = self._call_native(device, method, arguments, async_op)
         both = async_op and device == _CPU
         return join_works(flatten(buffers[1:]), [handshake, work], executor.notifier) if both else work
 

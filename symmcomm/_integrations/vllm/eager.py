@@ -32,7 +32,11 @@ _VIEWS = {_Tensor.view, _Tensor.reshape, _Tensor.contiguous, _Tensor.__getitem__
 
 
 class _PendingSum(torch.Tensor):
-    """The result of an all-reduce that runs when PyTorch is first asked for its elements."""
+    """The result of an all-reduce that runs when PyTorch is first asked for its elements.
+
+    Until then it has no memory. So a kernel that takes its address behind PyTorch's back fails, and cannot
+    read a sum that has not been made.
+    """
 
     adapter: Adapter
     partial: torch.Tensor | None  # None once `memory` is filled in
@@ -40,10 +44,16 @@ class _PendingSum(torch.Tensor):
 
     @classmethod
     def of(cls, partial: torch.Tensor, adapter: Adapter) -> "_PendingSum":
-        memory = torch.empty_like(partial)
-        pending = memory.as_subclass(cls)
-        pending.adapter, pending.partial, pending.memory = adapter, partial, memory
+        hollow = torch.empty_like(partial)
+        pending = hollow.as_subclass(cls)
+        hollow.untyped_storage().resize_(0)
+        pending.adapter, pending.partial, pending.memory = adapter, partial, torch.empty_like(partial)
         return pending
+
+    def mark_made(self) -> None:
+        self.partial = None
+        with torch.inference_mode():  # which Dynamo leaves while it looks at a tensor
+            super().__torch_function__(_Tensor.set_, (), (self, self.memory))
 
     @classmethod
     def __torch_function__(
@@ -65,7 +75,7 @@ def _settled(value: Any) -> Any:
     if isinstance(value, _PendingSum):
         if value.partial is not None:
             value.adapter.all_reduce(value.partial, value.memory)
-            value.partial = None
+            value.mark_made()
         return value.memory
     if type(value) in (list, tuple):
         return type(value)(map(_settled, value))
@@ -161,7 +171,7 @@ class _FusingLayer(CustomOp):
             fused = norm._replace(residual_out=memory) if norm.residual is None else norm
             if results := x.adapter.all_reduce_norm(x.partial, fused):
                 if norm.residual is None or self._in_place:  # or else a later reader makes the sum again
-                    x.partial = None
+                    x.mark_made()
                 return results
         return norm.after(_settled(x))
 
