@@ -60,7 +60,8 @@ static PyObject *method_run(Method *self, PyObject *args) {
     return answer;
 }
 
-static PyObject *method_call(Method *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+static PyObject *method_call(Method *self, PyObject *args, PyObject *keywords) {
+    if (keywords && PyDict_GET_SIZE(keywords)) return PyErr_Format(PyExc_TypeError, "a backend takes no keyword arguments");
     if (is_eager() && !is_profiling()) return method_run(self, args);
     return PyObject_CallMethod((PyObject *)self, "show", "(O)", args);
 }

@@ -5,7 +5,7 @@
 enum { CAPTURE_MODE_RELAXED = 2 };
 
 struct Driver driver;
-_Thread_local void *diverted_to;
+_Thread_local Diversion diversion;
 
 bool open_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -18,7 +18,7 @@ bool open_driver(void) {
 }
 
 bool read_stream(PyObject *function, void **stream) {
-    if ((*stream = diverted_to)) return true;
+    if (function == diversion.function) return *stream = diversion.stream, true;
     PyObject *handle = PyObject_CallNoArgs(function);
     *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
     Py_XDECREF(handle);

@@ -44,9 +44,14 @@ typedef struct {
 extern struct Driver { DRIVER_FUNCTIONS(DECLARE) } driver;
 
 bool open_driver(void);
-/* The stream that takes the place of PyTorch's current one for this thread's launches and events, or NULL. */
-extern _Thread_local void *diverted_to;
-/* Gives that stream, or else the one whose handle the function returns. Returns false with an exception set. */
+/* While it is set, this thread's launches and events of one engine go to `stream`, and not to PyTorch's current one. */
+typedef struct {
+    PyObject *function; /* with which that engine asks for the current stream */
+    void *stream;
+} Diversion;
+
+extern _Thread_local Diversion diversion;
+/* Gives the stream whose handle the function returns, unless it is diverted. Returns false with an exception set. */
 bool read_stream(PyObject *function, void **stream);
 
 /* These four need no GIL. `enter_context` makes it current, and says in `*pushed` what `leave_context` must undo. */

@@ -70,14 +70,15 @@ static PyObject *events_divert(Events *self, PyObject *const *args, Py_ssize_t g
     enum { STREAM, FUNCTION, ARGUMENTS };
     if (given != ARGUMENTS + 1 || !PyTuple_Check(args[ARGUMENTS]))
         return PyErr_Format(PyExc_TypeError, "expected a stream, a function and a tuple");
-    void *stream = PyLong_AsVoidPtr(args[STREAM]), *before = diverted_to;
+    void *stream = PyLong_AsVoidPtr(args[STREAM]);
     PyObject *start = PyErr_Occurred() ? NULL : events_record(self, NULL);
     if (!start) return NULL;
-    diverted_to = stream;
+    Diversion before = diversion;
+    diversion = (Diversion){self->current_stream, stream};
     PyObject *answer = wait_for((Event *)start, true);
     Py_DECREF(start);
     if (answer) Py_SETREF(answer, PyObject_Call(args[FUNCTION], args[ARGUMENTS], NULL));
-    diverted_to = before;
+    diversion = before;
     return answer;
 }
 

@@ -21,7 +21,7 @@ from .._health.refusals import Refusals
 from .._health.stragglers import Stragglers
 from .._plan.collectives import Call
 from .._plan.planner import Policy
-from .._torch.modes import is_profiling, profiler_event, untraced
+from .._torch.modes import hidden_from_dynamo, is_profiling, profiler_event, untraced
 from ..errors import CollectiveError
 from .call_cache import CallCache
 from .fallback import Fallback
@@ -33,6 +33,7 @@ from .unfused import add_and_normalise
 from .work import Completion, Work, new_work
 
 
+@hidden_from_dynamo
 class Executor:
     def __init__(
         self, policy: Policy, engine: Engine, monitor: Monitor, fallback: Fallback | None, tests: SelfTest
@@ -153,14 +154,14 @@ class Executor:
     def follow_asynchronous_call(self) -> None:
         """Has the next call wait for one that the process group has just queued on NCCL's stream."""
 
-        def join() -> None:
-            self.table.before = None
-            assert self.fallback
-            self.fallback.join()
-
         if self.fallback and self.fallback.stream_ordered:
             self.fallback.note_asynchronous_call()
-            self.table.before = join
+            self.table.before = self._join_fallback_once
+
+    def _join_fallback_once(self) -> None:
+        self.table.before = None
+        assert self.fallback
+        self.fallback.join()
 
     def _await_handshake(self, call: Call) -> None:
         """Waits for the handshake, if the backend may block the host and so must not meet a mismatch.
@@ -256,6 +257,8 @@ class Executor:
             self.failed(results, prepared, error)
 
     def failed(self, results: Tensors, prepared: Prepared, outcome: int | BaseException) -> NoReturn:
+        if not self._capturing():  # a launch of this call may be on the side stream and overwrite the NaN
+            self.side_stream.follow()
         with self._after_commit([] if prepared.call.is_root(self.rank) else results):
             if isinstance(outcome, BaseException):
                 raise outcome

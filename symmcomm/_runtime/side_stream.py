@@ -38,9 +38,10 @@ class SideStream:
         while calls and (not calls[0].tensors or (not engine.capture() and calls[0]._reached())):
             calls.popleft()
         if (side := self._stream) is None:
-            side = self._stream = torch.Stream(engine.device, priority=-1)
+            side = torch.Stream(engine.device, priority=-1)
             with side:
                 self._handle = stream_handles(engine.device.index)()
+            self._stream = side
         try:
             if only_launches:
                 work = engine.divert(self._handle, issue, arguments)
@@ -50,13 +51,18 @@ class SideStream:
                     start.fork()
                     work = issue(*arguments)
         except BaseException:
-            with contextlib.suppress(RuntimeError):
-                current_stream(engine.device.index).wait_stream(side)  # where the results get their NaN
+            self.follow()  # the results may have got their NaN there
             raise
         if type(work) is Work and type(completion := work._finish) is Completion:
             completion.tensors, completion.stream = tensors, side
             calls.append(completion)
         return work
+
+    def follow(self) -> None:
+        """Has PyTorch's current stream wait for all that this one holds, if the device still works."""
+        if self._stream is not None:
+            with contextlib.suppress(RuntimeError):
+                current_stream(self._engine.device.index).wait_stream(self._stream)
 
     def join(self, tensors: Sequence[torch.Tensor] | None = None) -> None:
         """Has the current stream follow the calls that nobody has waited for, or those on these tensors."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -64,7 +65,7 @@ def hidden_from_dynamo(kind: type[T]) -> type[T]:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         for member in vars(kind).values():
-            if code := getattr(getattr(member, "fget", member), "__code__", None):
+            if code := getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None):
                 frames.set_code_exec_strategy(code, skip)
     return kind
 

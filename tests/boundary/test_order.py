@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -47,6 +48,60 @@ def test_a_work_can_be_polled_and_waited_for_with_a_limit(pair, way):
     pair.run_on([0], start_alone, way)
     pair.run_on([1], plain_call, way)
     pair.run_on([0], poll)
+
+
+def keep_an_old_work(rank):
+    """Rank 0 then makes calls that cannot end yet, with the events that earlier ones have given back."""
+    way = ways.shared(rank, "backend")
+    for _ in range(3):
+        (old := way.start(rows(rank))).wait()
+        steps.until(old.is_completed)
+    rank.kept["tensors"] = [rows(rank) for _ in range(3)]
+    if rank.rank == 0:
+        works = rank.kept["works"] = list(map(way.start, rank.kept["tensors"]))
+        assert old.is_completed() and not any(work.is_completed() for work in works)
+
+
+def finish_the_new_works(rank):
+    for work in rank.kept.pop("works", None) or map(ways.shared(rank, "backend").start, rank.kept["tensors"]):
+        work.wait()
+    for tensor in rank.kept.pop("tensors"):
+        check(rank, tensor)
+
+
+@ways.needs_backend
+def test_a_work_keeps_its_own_state_beside_later_calls(pair):
+    pair.run(keep_an_old_work)
+    pair.run(finish_the_new_works)
+
+
+def break_a_graph(rank):
+    import torch._dynamo
+
+    group, seen = ways.shared(rank, "backend").group, []
+
+    def step(tensor):
+        dist.all_reduce(tensor, group=group, async_op=True).wait()
+        return tensor
+
+    convert = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__
+
+    def note(self, frame, *arguments):
+        seen.append(frame.f_code.co_filename)
+        return convert(self, frame, *arguments)
+
+    torch.compiler.reset()
+    with mock.patch.object(torch._dynamo.convert_frame.CatchErrorsWrapper, "__call__", note):
+        compiled = torch.compile(step, backend="eager")
+        for _ in range(3):  # the table makes the later ones
+            check(rank, compiled(rows(rank)))
+    assert __file__ in seen
+    return [name for name in seen if name.startswith(os.path.dirname(symmcomm.__file__))]
+
+
+@ways.needs_backend
+def test_dynamo_meets_no_frame_of_the_backend_after_a_graph_break(pair):
+    assert pair.run(break_a_graph) == [[], []]
 
 
 def forwarded_works(rank):
@@ -107,7 +162,7 @@ def test_first_calls_on_two_groups_in_opposite_orders(pair, way):
 def train(rank, backend, how):
     torch.manual_seed(0)
     model = DistributedDataParallel(
-        torch.nn.Linear(ways.WIDTH, 1), process_group=dist.new_group(backend=backend)
+        torch.nn.Linear(ways.WIDTH, 1), process_group=dist.new_group(backend="eager")
     )
     step = torch.compile(model, backend="aot_eager") if how == "compiled" else model
     with model.join(divide_by_initial_world_size=False, enable=how == "uneven"):
