@@ -32,6 +32,7 @@ from .options import check_options, check_timeout, group_timeout, resolve_group,
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
+_GATHER, _SCATTER = collectives.ALL_GATHER.code, collectives.REDUCE_SCATTER.code
 _NORM = collectives.ALL_REDUCE_RMSNORM.code
 
 # The open communicators, by their handles: see the registry.
@@ -283,6 +284,10 @@ class Communicator:
 
         `tensor` may be this rank's own piece of `out`. Returns the result, or with `async_op` a `Work`.
         """
+        if not (out is None or is_dynamo_compiling()):
+            call = self._call  # as in `all_reduce`
+            if done := call(_GATHER, PLAIN, async_op, (tensor, out)):
+                return done if async_op else out
         done = self._run(collectives.ALL_GATHER, [tensor, out], async_op)
         return done if async_op else done[1]
 
@@ -308,6 +313,10 @@ class Communicator:
 
         `out` may be this rank's own piece of `tensor`. Returns the piece, or with `async_op` a `Work`.
         """
+        if not (out is None or is_dynamo_compiling()):
+            call = self._call  # as in `all_reduce`
+            if done := call(_SCATTER, (op, "auto"), async_op, (tensor, out)):
+                return done if async_op else out
         done = self._run(collectives.REDUCE_SCATTER, [tensor, out], async_op, (op, "auto"))
         return done if async_op else done[1]
 
