@@ -194,6 +194,9 @@ class Events:
     def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any:
         """Does what `Engine.divert` says."""
 
+    def release(self) -> None:
+        """Destroys the events that it keeps for reuse, and keeps none from now on."""
+
 class Clock:
     """Keeps `running_seconds` exact while it lives, and copies that time to a word if it is given one."""
 

@@ -10,7 +10,7 @@ typedef struct {
     PyObject *current_stream; /* a function that returns its handle */
     PyObject *error;          /* makes an exception from a driver function's name and its CUresult */
     unsigned flags;
-    int spare_count;
+    int spare_count, most_spare;
     void *spare[MOST_SPARE];
 } Events;
 
@@ -93,14 +93,20 @@ static PyObject *event_reached(Event *self, PyObject *Py_UNUSED(unused)) {
 /* A stream that has been told to wait for the event is not affected when it is recorded again. */
 static void event_free(Event *self) {
     Events *events = self->events;
-    if (self->handle && events->spare_count < MOST_SPARE) events->spare[events->spare_count++] = self->handle;
+    if (self->handle && events->spare_count < events->most_spare) events->spare[events->spare_count++] = self->handle;
     else if (self->handle) driver.destroy_event(self->handle);
     PyObject_Free(self);
     Py_DECREF(events);
 }
 
-static void events_free(Events *self) {
+static PyObject *events_release(Events *self, PyObject *Py_UNUSED(unused)) {
+    self->most_spare = 0;
     while (self->spare_count) driver.destroy_event(self->spare[--self->spare_count]);
+    Py_RETURN_NONE;
+}
+
+/* It makes no call of the driver, since this may be a forked child. */
+static void events_free(Events *self) {
     Py_XDECREF(self->current_stream);
     Py_XDECREF(self->error);
     Py_TYPE(self)->tp_free(self);
@@ -116,6 +122,7 @@ static PyObject *events_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     self->context = (void *)(uintptr_t)context;
     self->current_stream = Py_NewRef(current_stream);
     self->error = Py_NewRef(error);
+    self->most_spare = MOST_SPARE;
     self->flags = timed ? 0 : EVENT_DISABLE_TIMING;
     return (PyObject *)self;
 }
@@ -123,6 +130,7 @@ static PyObject *events_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static PyMethodDef events_methods[] = {
     {"record", (PyCFunction)events_record, METH_NOARGS, NULL},
     {"divert", FASTCALL(events_divert), NULL},
+    {"release", (PyCFunction)events_release, METH_NOARGS, NULL},
     {0},
 };
 

@@ -162,7 +162,7 @@ def test_first_calls_on_two_groups_in_opposite_orders(pair, way):
 def train(rank, backend, how):
     torch.manual_seed(0)
     model = DistributedDataParallel(
-        torch.nn.Linear(ways.WIDTH, 1), process_group=dist.new_group(backend="eager")
+        torch.nn.Linear(ways.WIDTH, 1), process_group=dist.new_group(backend=backend)
     )
     step = torch.compile(model, backend="aot_eager") if how == "compiled" else model
     with model.join(divide_by_initial_world_size=False, enable=how == "uneven"):

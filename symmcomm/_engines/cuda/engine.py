@@ -75,9 +75,9 @@ class CudaEngine(KernelEngine):
             self._launcher = _C.Launcher(*streams, dependent)
             self._own_stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.capture = self._launcher.capture  # type: ignore[method-assign]
-        events = _C.Events(*streams, DriverError, False)
-        self.event, self.divert = events.record, events.divert  # type: ignore[method-assign]
-        self.timed_event = _C.Events(*streams, DriverError, True).record  # type: ignore[method-assign]
+        plain, timed = self._events = [_C.Events(*streams, DriverError, flag) for flag in (False, True)]
+        self.event, self.divert = plain.record, plain.divert  # type: ignore[method-assign]
+        self.timed_event = timed.record  # type: ignore[method-assign]
         self._workspace: Workspace | None = None
         self._control: mmap | None = None
         self._clock: _C.Clock | None = None
@@ -314,6 +314,8 @@ class CudaEngine(KernelEngine):
         if not in_background(free, _POISON_S):
             log.info("rank %d: its workspace is freed once the GPU's other kernels end", self._rank)
         self._launcher.release()
+        for events in self._events:
+            events.release()
         self.forget()  # after a failed set-up nothing else does, and a traceback may hold this engine
 
     def forget(self) -> None:
