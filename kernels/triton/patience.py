@@ -102,25 +102,26 @@ def _review_wait(
     signature |= number_of(sequence) % (1 << layout.TAG_BITS)
     if since == 0:
         since, charged = now, now
+    looks, absent, differs = False, tl.cast(0, tl.uint32), False
+    if now - since >= layout.PATIENCE_NS:
+        status = ptx.load(state + layout.STATE_STOP, "relaxed.gpu").to(tl.uint32)
+        looks = _takes_turn(state + layout.STATE_LOOKED)
+    if (charges != 0) | looks:
+        absent, differs = _find_absent(signatures, signature, WORLD)
     if charges != 0:
-        if _find_absent(signatures, signature, WORLD)[0] == 1 << ptx.thread():
+        if absent == 1 << ptx.thread():
             account = at(signatures, layout.WAITED - layout.SIGNATURES + ptx.thread() * 8)
             ptx.add(account, now - charged, "relaxed.gpu")
             charged = now
         _tally_wait(workspace, number_of(sequence), now - since)
-    if now - since >= layout.PATIENCE_NS:
-        status = ptx.load(state + layout.STATE_STOP, "relaxed.gpu").to(tl.uint32)
-        if _takes_turn(state + layout.STATE_LOOKED):
-            absent, differs = _find_absent(signatures, signature, WORLD)
-            fault = _ask_host(
-                number_of(sequence), signature, state, control, record_of(control, rank), timeout
-            )
-            status = tl.where(fault != 0, fault | absent << layout.MISSING_SHIFT, 0)
-            status = tl.where(differs & (absent == 0), layout.FAULT_MISMATCH, status)
-            if status != 0:  # and the lock stays taken
-                ptx.store(state + layout.STATE_STOP, status, "relaxed.gpu")
-            else:
-                ptx.update(state + layout.STATE_LOOKED, ptx.clock_ns(), "release.gpu", "exch")
+    if looks:
+        fault = _ask_host(number_of(sequence), signature, state, control, record_of(control, rank), timeout)
+        status = tl.where(fault != 0, fault | absent << layout.MISSING_SHIFT, 0)
+        status = tl.where(differs & (absent == 0), layout.FAULT_MISMATCH, status)
+        if status != 0:  # and the lock stays taken
+            ptx.store(state + layout.STATE_STOP, status, "relaxed.gpu")
+        else:
+            ptx.update(state + layout.STATE_LOOKED, ptx.clock_ns(), "release.gpu", "exch")
     return since, charged, status
 
 
