@@ -46,7 +46,6 @@ def call_then_shut_down(rank, way):
 def call_once_it_closes(rank, way):
     steps.until(lambda: dist.group.WORLD.get_group_store().check([f"closing {way}"]))
     check(rank, rank.kept["way"].sum(rows(rank)))
-    ways.drop(rank)
 
 
 @over(IN_PLACE)
@@ -55,6 +54,7 @@ def test_an_orderly_shutdown_waits_for_a_late_peer(pair, way):
     pair.start([0], call_then_shut_down, way)
     pair.run_on([1], call_once_it_closes, way)
     pair.finish([0])
+    pair.run_on([1], ways.drop)  # which aborts, and so would fail a call that rank 0 had yet to finish
 
 
 def time_out_alone(rank, how):
