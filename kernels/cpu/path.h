@@ -11,7 +11,15 @@
 
 enum { DTYPES = SC_INT64 + 1, OPS = SC_MIN + 1, LINE_BYTES = 64 };
 
+/* Two copies: from `through` to `to`, and then from `from` into those same lines. */
+typedef struct {
+    char *to, *through;
+    const char *from;
+} sc_relay;
+
 typedef void sc_reducer(const char *const *inputs, int world, size_t bytes, char *target, char *copy, int streams);
+/* Reduces whole cache lines of two inputs, and relays as many in the same loop. */
+typedef void sc_relayer(const char *const *inputs, size_t bytes, char *target, char *copy, sc_relay relay);
 /* The inputs are the terms of `count` elements of the sum, from element `first` on. */
 typedef void sc_normaliser(const sc_norm *norm, const char *const *inputs, int world, size_t first, size_t count);
 
@@ -20,9 +28,9 @@ struct sc_path {
     const char *name;
     bool (*is_supported)(void);
     sc_reducer *reducers[DTYPES][OPS];
+    sc_relayer *relayers[DTYPES][OPS];
     sc_normaliser *normalisers[DTYPES];
     void (*copy)(char *to, const char *from, size_t bytes, int streams);
-    void (*relay)(char *to, char *through, const char *from, size_t bytes, int streams);
     void (*stream)(char *to, const char *from, size_t bytes, char *copy);
 };
 
@@ -35,6 +43,6 @@ static inline size_t element_bytes(int dtype) {
 
 #define PATH(stem, condition)                               \
     static bool is_supported(void) { return condition; }    \
-    const sc_path sc_##stem##_path = {#stem, is_supported, {REDUCERS}, {NORMALISERS}, copy_bytes, relay_bytes, stream_bytes}
+    const sc_path sc_##stem##_path = {#stem, is_supported, {REDUCERS}, {RELAYERS}, {NORMALISERS}, copy_bytes, stream_bytes}
 
 #endif

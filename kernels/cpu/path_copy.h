@@ -16,20 +16,6 @@ static TARGET void copy_bytes(char *to, const char *from, size_t bytes, int stre
     if (at < bytes) memcpy(to + at, from + at, bytes - at);
 }
 
-/* It has twice the work of a copy in each stream, so it takes half as many. */
-static TARGET void relay_bytes(char *to, char *through, const char *from, size_t bytes, int streams) {
-    size_t part = part_bytes(bytes, streams / 2), at = part ? bytes - bytes % part : 0;
-    for (size_t first = 0; first < part; first += STRIDE)
-        for (size_t each = first; each < at; each += part) {
-            copy_stride(to + each, through + each);
-            copy_stride(through + each, from + each);
-        }
-    for (; at < bytes; at += VECTOR_BYTES) {
-        store_words(to + at, load_words(through + at));
-        store_words(through + at, load_words(from + at));
-    }
-}
-
 static TARGET void stream_bytes(char *to, const char *from, size_t bytes, char *copy) {
     size_t head = -(uintptr_t)to % LINE, at = head < bytes ? head : bytes;
     memcpy(to, from, at);

@@ -97,6 +97,21 @@ INLINE size_t reduce(int dtype, int op, const char *const *inputs, int world, si
     return at;
 }
 
+/* Its four buffers are streams enough, so it needs no parts. The loads come first, since some CPUs hold a load behind
+ * any store at the same offset of another page. */
+INLINE void reduce_and_relay(int dtype, int op, const char *const *inputs, size_t bytes, char *target, char *copy, sc_relay relay) {
+    enum { VECTORS = LINE / VECTOR_BYTES };
+    const char *pair[] = {inputs[0], inputs[1]};
+    for (size_t at = 0; at < bytes; at += LINE) {
+        words arrived[VECTORS], leaving[VECTORS];
+        for (int v = 0; v < VECTORS; v++) arrived[v] = load_words(relay.through + at + v * VECTOR_BYTES);
+        for (int v = 0; v < VECTORS; v++) leaving[v] = load_words(relay.from + at + v * VECTOR_BYTES);
+        reduce_vectors(dtype, op, VECTORS, pair, 2, at, target, copy);
+        for (int v = 0; v < VECTORS; v++) store_words(relay.to + at + v * VECTOR_BYTES, arrived[v]);
+        for (int v = 0; v < VECTORS; v++) store_words(relay.through + at + v * VECTOR_BYTES, leaving[v]);
+    }
+}
+
 #define FOR_EACH_OP(apply, dtype) apply(dtype, SUM) apply(dtype, AVG) apply(dtype, MAX) apply(dtype, MIN)
 #define FOR_EACH_REDUCER(apply)                                                                   \
     FOR_EACH_OP(apply, FLOAT32) FOR_EACH_OP(apply, FLOAT16) FOR_EACH_OP(apply, BFLOAT16)          \
@@ -107,8 +122,14 @@ INLINE size_t reduce(int dtype, int op, const char *const *inputs, int world, si
                                              char *copy, int streams) {                                        \
         size_t at = reduce(SC_##dtype, SC_##op, inputs, world, bytes, target, copy, streams);                  \
         if (at < bytes) reduce_tail(reduce_##dtype##_##op, inputs, world, at, bytes, target, copy);            \
+    }                                                                                                          \
+    static TARGET void relay_##dtype##_##op(const char *const *inputs, size_t bytes, char *target, char *copy, \
+                                            sc_relay relay) {                                                  \
+        reduce_and_relay(SC_##dtype, SC_##op, inputs, bytes, target, copy, relay);                             \
     }
 FOR_EACH_REDUCER(DEFINE_REDUCER)
 
 #define LIST_REDUCER(dtype, op) [SC_##dtype][SC_##op] = reduce_##dtype##_##op,
+#define LIST_RELAYER(dtype, op) [SC_##dtype][SC_##op] = relay_##dtype##_##op,
 #define REDUCERS FOR_EACH_REDUCER(LIST_REDUCER)
+#define RELAYERS FOR_EACH_REDUCER(LIST_RELAYER)

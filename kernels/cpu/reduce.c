@@ -87,6 +87,13 @@ void sc_reduce(const sc_call *call, const char *const *inputs, int world, size_t
     if (changed) restore_mode(&saved);
 }
 
+void sc_reduce_and_relay(const sc_call *call, const char *const *inputs, size_t bytes, char *target, char *copy, sc_relay relay) {
+    float_mode saved;
+    bool changed = leave_mode(&saved);
+    call->tuning.path->relayers[call->dtype][call->op](inputs, bytes, target, copy, relay);
+    if (changed) restore_mode(&saved);
+}
+
 void sc_normalise(const sc_call *call, const char *const *inputs, int world, size_t start, size_t bytes) {
     fetch_heads(inputs, world, bytes);
     float_mode saved;

@@ -10,6 +10,9 @@
 /* Writes the result to `target`, and to `copy` unless that is NULL. Either may be one of the inputs. */
 void sc_reduce(const sc_call *call, const char *const *inputs, int world, size_t bytes, char *target, char *copy);
 
+/* Does the same for whole cache lines of two inputs, and relays as many. */
+void sc_reduce_and_relay(const sc_call *call, const char *const *inputs, size_t bytes, char *target, char *copy, sc_relay relay);
+
 /* Sums the inputs as the norm's next `bytes`, which begin at byte `start` of its input. */
 void sc_normalise(const sc_call *call, const char *const *inputs, int world, size_t start, size_t bytes);
 
@@ -17,16 +20,6 @@ void sc_normalise(const sc_call *call, const char *const *inputs, int world, siz
 static inline void sc_copy(const sc_call *call, char *to, const char *from, size_t bytes) {
     if (call->tuning.uses_memcpy) memcpy(to, from, bytes);
     else call->tuning.path->copy(to, from, bytes, call->tuning.streams);
-}
-
-/* Copies whole cache lines from `through` to `to`, and fills them again from `from`. */
-static inline void sc_relay(const sc_call *call, char *to, char *through, const char *from, size_t bytes) {
-    if (call->tuning.uses_memcpy) {
-        memcpy(to, through, bytes);
-        memcpy(through, from, bytes);
-    } else {
-        call->tuning.path->relay(to, through, from, bytes, call->tuning.streams);
-    }
 }
 
 /* Copies to memory that is too large to stay in the cache, and to `copy` as well unless that is NULL. */

@@ -26,6 +26,24 @@ static char *slot(const sc_engine *engine, sc_mailbox *mailbox, int owner) {
     return mailbox->data + (size_t)owner * engine->slot_bytes;
 }
 
+static bool has_chunk(const sc_engine *engine, const sc_message *message, size_t chunk) {
+    return chunk * engine->data_bytes < message->bytes;
+}
+
+/* Two ranks stage a chunk in the very lines from which they collect the one two before. The loop that reduces does
+ * both as well, while each line is in the nearest cache. */
+static bool relays(const sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
+    bool is_plain = !call->norm && !offered_source(engine, engine->rank) && !offered_target(engine, engine->rank);
+    bool is_whole = (turn + 1) * engine->data_bytes <= message->bytes;
+    return engine->world == 2 && turn >= 2 && is_plain && is_whole && !call->tuning.uses_memcpy;
+}
+
+static sc_relay relay_for(sc_engine *engine, const sc_message *message, size_t turn) {
+    int peer = 1 - engine->rank;
+    size_t start = shard_of(engine, message->bytes, turn, peer).start;
+    return (sc_relay){message->target + start - 2 * engine->data_bytes, slot(engine, outbox(engine), peer), message->source + start};
+}
+
 static void stage(sc_engine *engine, const sc_call *call, const char *source, size_t bytes, size_t chunk) {
     for (int peer = 0; peer < engine->world; peer++) {
         sc_span shard = shard_of(engine, bytes, chunk, peer);
@@ -33,21 +51,25 @@ static void stage(sc_engine *engine, const sc_call *call, const char *source, si
     }
 }
 
-static void reduce(sc_engine *engine, const sc_call *call, const char *source, char *target, sc_span shard) {
+static void reduce(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
+    sc_span shard = shard_of(engine, message->bytes, turn - 1, engine->rank);
     const char *inputs[SC_MAX_CPU_RANKS];
     char *copies[SC_MAX_CPU_RANKS];
     int count = 0;
     bool is_collected = false;
     for (int peer = 0; peer < engine->world; peer++) {
-        const char *from = peer == engine->rank ? source : offered_source(engine, peer);
+        const char *from = peer == engine->rank ? message->source : offered_source(engine, peer);
         inputs[peer] = from ? from + shard.start : slot(engine, inbox(engine, peer), engine->rank);
         if (peer == engine->rank) continue;
         if (offered_target(engine, peer)) copies[count++] = offered_target(engine, peer) + shard.start;
         else is_collected = true;
     }
     if (is_collected) copies[count++] = slot(engine, outbox(engine), engine->rank);
-    char *result = call->norm ? engine->own_sums : target + shard.start;
-    sc_reduce(call, inputs, engine->world, shard.bytes, result, count ? copies[0] : NULL);
+    char *result = call->norm ? engine->own_sums : message->target + shard.start;
+    if (relays(engine, call, message, turn))
+        sc_reduce_and_relay(call, inputs, shard.bytes, result, copies[0], relay_for(engine, message, turn));
+    else
+        sc_reduce(call, inputs, engine->world, shard.bytes, result, count ? copies[0] : NULL);
     for (int i = 1; i < count; i++) sc_copy(call, copies[i], result, shard.bytes);
 }
 
@@ -60,31 +82,10 @@ static void collect(sc_engine *engine, const sc_call *call, char *target, size_t
     }
 }
 
-static bool has_chunk(const sc_engine *engine, const sc_message *message, size_t chunk) {
-    return chunk * engine->data_bytes < message->bytes;
-}
-
-/* Two ranks stage a chunk in the very lines from which they collect the one two before. One pass does both,
- * while each line is in the nearest cache. */
-static bool relays(const sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
-    bool is_plain = !call->norm && !offered_source(engine, engine->rank) && !offered_target(engine, engine->rank);
-    return engine->world == 2 && turn >= 2 && is_plain && (turn + 1) * engine->data_bytes <= message->bytes;
-}
-
-static void relay(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
-    int peer = 1 - engine->rank;
-    size_t start = shard_of(engine, message->bytes, turn, peer).start;
-    char *collected = message->target + start - 2 * engine->data_bytes;
-    sc_relay(call, collected, slot(engine, outbox(engine), peer), message->source + start, engine->slot_bytes);
-}
-
 static void send(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {
-    if (relays(engine, call, message, turn))
-        relay(engine, call, message, turn);
-    else if (has_chunk(engine, message, turn) && !offered_source(engine, engine->rank))
+    if (has_chunk(engine, message, turn) && !offered_source(engine, engine->rank) && !relays(engine, call, message, turn))
         stage(engine, call, message->source, message->bytes, turn);
-    if (turn == 0) return;
-    reduce(engine, call, message->source, message->target, shard_of(engine, message->bytes, turn - 1, engine->rank));
+    if (turn > 0) reduce(engine, call, message, turn);
 }
 
 static bool receive(sc_engine *engine, const sc_call *call, const sc_message *message, size_t turn) {

@@ -76,7 +76,10 @@ class Choice(NamedTuple):
 def default_choice(hardware: Hardware) -> Choice:
     table = default_table(hardware)
     named = {up_to: next(row.algorithm for row in table if up_to <= row.up_to) for up_to in PROBES}
-    return Choice(tuple(Band(up_to, algorithm, SAFE) for up_to, algorithm in named.items()), False)
+    *smaller, largest = (Band(up_to, algorithm, SAFE) for up_to, algorithm in named.items())
+    if hardware.world == 2:  # their steps are cheap, and only the middle chunks of a message share one loop
+        largest = largest._replace(tuning=SAFE._replace(slot_bytes=min(SETTINGS["slot_bytes"])))
+    return Choice((*smaller, largest), False)
 
 
 def _parse_band(entry: Any) -> Band:
