@@ -111,7 +111,9 @@ class CallTable:
     def call(self, schema: int, how: tuple[Any, ...], async_op: object, tensors: Sequence[Any], /) -> Any:
         """Runs a complete prepared call. Returns None if it did nothing, and True after a synchronous call.
 
-        Otherwise it returns, still under the lock, what the executor makes of the outcome:
+        In a list, it first replaces None with a new tensor for each result that is like an input.
+
+        After any other call it returns, still under the lock, what the executor makes of the outcome:
         `issued(results)`, `suspended(tensors, prepared)` or `failed(results, prepared, status or exception)`.
         """
 
@@ -159,7 +161,11 @@ class Launcher:
 
     last_capture: int  # of the last call in a graph, or 0
     graphs: Graphs  # that hold one of its calls
-    def __new__(cls, context: int, current_stream: Callable[[], int], dependent_launch: bool, /) -> Self: ...
+    def __new__(
+        cls, context: int, current_stream: Callable[[], int], error: Any, dependent_launch: bool, /
+    ) -> Self:
+        """An event raises a driver's error as `error(function, code)`."""
+
     def prepare(self, packed: bytes, buffers: int, /) -> Launches: ...
     def run_on(self, launches: Launches, stream: int, /) -> int:
         """Runs them in no order with the calls."""
@@ -167,13 +173,16 @@ class Launcher:
     def extend(self) -> int:
         """Extends the last call to what is on the current stream now."""
 
+    def event(self, timed: bool = False, /) -> Event: ...
+    def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any: ...
     def capture(self) -> int:
         """Returns a number for the capture that the current stream is in, or 0."""
 
     def query(self, stream: int = ..., /) -> int:
         """Asks about a stream, or else about the end of the last eager call."""
 
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Destroys its events, and keeps none for reuse from now on."""
 
 class Event:
     """Does what `_engines.interface.Event` does, at a fraction of the cost."""
@@ -183,19 +192,6 @@ class Event:
     def fork(self) -> None: ...
     def join(self) -> None: ...
     def reached(self) -> bool: ...
-
-class Events:
-    """Records events on the stream that `current_stream` returns. A driver's error is raised as `error`."""
-
-    def __new__(
-        cls, context: int, current_stream: Callable[[], int], error: Callable[[str, int], Any], timed: bool, /
-    ) -> Self: ...
-    def record(self) -> Event: ...
-    def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any:
-        """Does what `Engine.divert` says."""
-
-    def release(self) -> None:
-        """Destroys the events that it keeps for reuse, and keeps none from now on."""
 
 class Clock:
     """Keeps `running_seconds` exact while it lives, and copies that time to a word if it is given one."""

@@ -62,9 +62,8 @@ def load(source: Path, variant: Variant) -> int:
 def empty_kernel() -> tuple[_C.Launcher, _C.Launches]:
     variant = Variant("empty", "cuda", 0, 1, 32)
     function = load(Path(__file__).with_name("empty.cu"), variant)
-    launcher = _C.Launcher(
-        driver.primary_context(0), stream_handles(0), torch.cuda.get_device_capability(DEVICE)[0] >= 9
-    )
+    dependent = torch.cuda.get_device_capability(DEVICE)[0] >= 9
+    launcher = _C.Launcher(driver.primary_context(0), stream_handles(0), driver.DriverError, dependent)
     return launcher, launcher.prepare(launches.Launch(variant, 1, ()).pack(function), 0)
 
 

@@ -37,24 +37,22 @@ def refuse_if_exact(executor: Executor, what: str) -> None:
         planner.refuse_if_exact(executor.policy, f"the kernels cannot make {what}")
 
 
-def add_results(executor: Executor, collective: Collective, tensors: list[Any]) -> None:
-    """Allocates the results that the caller left out, and puts them in their places."""
-    for index, (buffer, like, is_alike) in collective.results.items():
+def add_results(executor: Executor, collective: Collective, tensors: list[Any]) -> bool:
+    """Allocates the results that are still left out, in their places. Returns whether there were any."""
+    added = False
+    for index, buffer in collective.results.items():
         if tensors[index] is not None:
             continue
-        if (model := tensors[like]) is None:
-            model = tensors[0]
+        model, added = collective.model_for(buffer, tensors), True
         try:
-            if is_alike and model.is_contiguous():
-                tensors[index] = torch.empty_like(model)  # which is the quickest
-            else:
-                piece = checks.piece_shape(collective, model, executor.world)
-                shape = checks.buffer_shape(buffer.shape, piece, executor.world)
-                tensors[index] = model.new_empty(shape, dtype=buffer.dtype)
+            piece = checks.piece_shape(collective, model, executor.world)
+            shape = checks.buffer_shape(buffer.shape, piece, executor.world)
+            tensors[index] = model.new_empty(shape, dtype=buffer.dtype)
         except Exception:
             with refusing(executor):
                 checks.check_kind("tensor" if model is tensors[0] else buffer.like, model, executor.device)
                 raise
+    return added
 
 
 def _describe(

@@ -1,7 +1,7 @@
 """The public communicator.
 
-Every method makes its call through `_run`: as an op while it is traced, else by the C table if that takes it,
-and else by the long way through Python.
+`_run` makes a call: as an op while it is traced, else by the C table if that takes it, and else by the long
+way through Python. The methods that a model calls most try that same table first, to spare a Python frame.
 """
 
 import contextlib
@@ -198,11 +198,9 @@ class Communicator:
             if not collective.buffers:
                 return tracing.ops.barrier(torch.empty(0, device=self.device), self._handle)
             return tracing.record(self._handle, self.world_size, collective, tensors, async_op, how)
-        for index in collective.results:
-            if tensors[index] is None:
-                calls.add_results(self._executor, collective, tensors)
-                break
-        done = self._call(collective.code, how, async_op, tensors)
+        done = self._call(collective.code, how, async_op, tensors)  # which makes the results like an input
+        if not done and calls.add_results(self._executor, collective, tensors):
+            done = self._call(collective.code, how, async_op, tensors)
         done = done or self._submit(collective, how, async_op, *tensors)
         return done if async_op else tensors
 
@@ -373,8 +371,6 @@ class Communicator:
         how = "sum", "auto", eps, weight_offset, 0 if round_once is False else self._rounding(round_once)
         tensors: list[Any] = [tensor, out, residual, weight, residual_out]
         if not is_dynamo_compiling():
-            if (out is None or residual_out is None) and not is_tracing():
-                calls.add_results(self._executor, collectives.ALL_REDUCE_RMSNORM, tensors)
             call = self._call  # as in `all_reduce`
             if call(_NORM, how, False, tensors):
                 return tensors[1], tensors[4]

@@ -123,8 +123,8 @@ class Engine:
         with torch.cuda.device(self.device):
             return int(torch.cuda.is_current_stream_capturing())
 
-    def event(self) -> Event | _C.Event:
-        """Records an event on a GPU's current stream."""
+    def event(self, timed: bool = False, /) -> Event | _C.Event:
+        """Records an event on a GPU's current stream. A `timed` one is for `times_of`."""
         return Event(self)
 
     def divert(self, stream: int, function: Callable[..., Any], arguments: tuple[Any, ...], /) -> Any:
@@ -153,10 +153,6 @@ class Engine:
 
     def clear_tally(self) -> None:
         """Clears the tally of waits, if the device keeps one."""
-
-    def timed_event(self) -> Event | _C.Event:
-        """Records an event for `times_of`."""
-        return Event(self)
 
     def times_of(self, events: Sequence[Any]) -> list[int]:
         """Returns when the device reached the first few of those events, by `time.monotonic_ns`."""

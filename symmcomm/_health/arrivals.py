@@ -8,6 +8,7 @@ its collectives are the channel with its own. Each channel has a ring of arrival
 """
 
 import contextlib
+import functools
 import threading
 import time
 from collections import defaultdict, deque
@@ -44,7 +45,8 @@ class Arrivals:
         )
         self._settling = threading.RLock()  # a signal handler may ask for the statistics
         # A host may be far ahead of its GPU, so there the arrival is an event.
-        self.mark: Callable[[], Any] = time.monotonic_ns if engine.blocks_host else engine.timed_event
+        timed_event = functools.partial(engine.event, True)
+        self.mark: Callable[[], Any] = time.monotonic_ns if engine.blocks_host else timed_event
 
     def note(self, meeting: Meeting, number: int, mark: Any) -> None:
         """Takes a call's number in its channel, and what `mark` returned just before the call."""

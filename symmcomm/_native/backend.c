@@ -15,16 +15,16 @@ enum { CALLS, DEFERRED };         /* the backend's `_fast_path`, unless that is 
 
 static PyObject *fast_path_name;
 
-/* Lists the buffers as the table takes them. A method has no tensors, a list of them, or an output and an input. */
+static PyObject *only_item(PyObject *argument) {
+    return PyList_Check(argument) && PyList_GET_SIZE(argument) == 1 ? PyList_GET_ITEM(argument, 0) : argument;
+}
+
+/* Lists the buffers in a collective's order. A method has no tensors, a list of them, or an output and an input. */
 static PyObject *list_buffers(const Method *self, PyObject *args) {
     Py_ssize_t count = PyTuple_GET_SIZE(args) - 2;
     if (!count) return PyTuple_New(0);
-    PyObject *first = PyTuple_GET_ITEM(args, FIRST);
-    if (count == 2) return PyTuple_Pack(2, PyTuple_GET_ITEM(args, SECOND), first);
-    if (!self->in_place) return PySequence_Tuple(first);
-    bool is_single = PyList_Check(first) && PyList_GET_SIZE(first) == 1;
-    PyObject *tensor = is_single ? PyList_GET_ITEM(first, 0) : Py_None; /* which the table declines */
-    return PyTuple_Pack(2, tensor, tensor);
+    PyObject *first = PyTuple_GET_ITEM(args, FIRST), *source = count == 2 ? PyTuple_GET_ITEM(args, SECOND) : first;
+    return count == 2 || self->in_place ? PyTuple_Pack(2, only_item(source), only_item(first)) : PySequence_Tuple(first);
 }
 
 /* Returns what the table does: None if it declines, and else True or a work. */
@@ -51,7 +51,7 @@ static PyObject *method_run(Method *self, PyObject *args) {
     PyObject *needs_work = done == Py_True ? PyObject_CallNoArgs(self->registers_works) : Py_XNewRef(done ? Py_True : NULL);
     PyObject *answer = NULL;
     if (needs_work == Py_False) answer = Py_NewRef(Py_None);
-    else if (needs_work) answer = PyObject_CallMethod((PyObject *)self, "finish", "OOO", done, options, args);
+    else if (needs_work) answer = PyObject_CallMethod((PyObject *)self, "finish", "OOOO", done, buffers, options, args);
     Py_XDECREF(needs_work);
     Py_XDECREF(done);
     Py_XDECREF(options);

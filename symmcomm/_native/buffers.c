@@ -33,6 +33,18 @@ static bool are_apart(const Schema *schema, const Tensor *tensors, int i, int j,
     return pieces && schema->written[i] != schema->written[j] && tensors[i].dtype == tensors[j].dtype;
 }
 
+bool add_results(const Schema *schema, PyObject *list) {
+    for (int i = 0; i < schema->count && PyList_GET_SIZE(list) == schema->count; ++i) {
+        if (schema->like[i] < 0 || PyList_GET_ITEM(list, i) != Py_None) continue;
+        PyObject *model = PyList_GET_ITEM(list, schema->like[i]);
+        PyObject *result = new_like(model == Py_None ? PyList_GET_ITEM(list, 0) : model);
+        if (result) PyList_SetItem(list, i, result);
+        else if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
+        else PyErr_Clear(); /* Python tries again, and tells the peers if it fails */
+    }
+    return true;
+}
+
 static bool match_batch(const Tensor *tensors, Py_ssize_t count, uint64_t *key) {
     for (Py_ssize_t i = 0; i < count; ++i) {
         *key = add_to_key(*key, (double)tensors[i].count);

@@ -219,6 +219,7 @@ static PyObject *table_call(CallTable *self, PyObject *const *args, Py_ssize_t g
         return PyErr_Format(PyExc_TypeError, "expected a code, a tuple, async_op, and tensors");
     long code = PyLong_AsLong(args[SCHEMA]);
     if (code < 0 || code >= SCHEMAS) return PyErr_Format(PyExc_ValueError, "no collective has code %ld", code);
+    if (PyList_Check(args[TENSORS]) && !add_results(&self->schemas[code], args[TENSORS])) return NULL;
     PyObject **how = PySequence_Fast_ITEMS(args[HOW]);
     return make_call(self, (Arguments){code, how[OP], how[ALGORITHM], args[ASYNC_OP], how + DETAILS,
                                        PySequence_Fast_ITEMS(args[TENSORS]), PyTuple_GET_SIZE(args[HOW]) - DETAILS,

@@ -5,7 +5,6 @@
 enum { CAPTURE_MODE_RELAXED = 2 };
 
 struct Driver driver;
-_Thread_local Diversion diversion;
 
 bool open_driver(void) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -15,14 +14,6 @@ bool open_driver(void) {
         return PyErr_Format(PyExc_OSError, "the CUDA driver has no " #name "; one for CUDA 12 or later is needed");
     DRIVER_FUNCTIONS(LOOK_UP)
     return true;
-}
-
-bool read_stream(PyObject *function, void **stream) {
-    if (function == diversion.function) return *stream = diversion.stream, true;
-    PyObject *handle = PyObject_CallNoArgs(function);
-    *stream = handle ? PyLong_AsVoidPtr(handle) : NULL;
-    Py_XDECREF(handle);
-    return *stream || !PyErr_Occurred();
 }
 
 int enter_context(void *context, bool *pushed) {

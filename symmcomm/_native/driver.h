@@ -44,15 +44,37 @@ typedef struct {
 extern struct Driver { DRIVER_FUNCTIONS(DECLARE) } driver;
 
 bool open_driver(void);
-/* While it is set, this thread's launches and events of one engine go to `stream`, and not to PyTorch's current one. */
-typedef struct {
-    PyObject *function; /* with which that engine asks for the current stream */
-    void *stream;
-} Diversion;
 
-extern _Thread_local Diversion diversion;
-/* Gives the stream whose handle the function returns, unless it is diverted. Returns false with an exception set. */
-bool read_stream(PyObject *function, void **stream);
+/* Where a call ends. Its stream would not do for that: by the next call it may hold long work that is not ours. */
+typedef struct {
+    void *event, *stream;
+    uint64_t capture;
+} End;
+
+/* Events that are done with. Making one costs more than recording it. */
+typedef struct {
+    int count;
+    void *handles[256];
+} Spares;
+
+/* Issues a communicator's launches and events. */
+typedef struct {
+    PyObject_HEAD
+    void *context;
+    PyObject *current_stream; /* a function that returns its handle */
+    PyObject *error;          /* makes an exception from a driver function's name and its CUresult */
+    PyObject *graphs;         /* those that hold one of its calls */
+    int dependent_launch;
+    End last, last_captured; /* of the eager calls, and of those in graphs */
+    bool is_released;
+    Spares spares[2]; /* those without a time, and those with one */
+} Launcher;
+
+/* Its methods in events.c. */
+PyObject *launcher_event(Launcher *self, PyObject *const *args, Py_ssize_t given);
+PyObject *launcher_divert(Launcher *self, PyObject *const *args, Py_ssize_t given);
+/* Gives PyTorch's current stream, unless the launcher is diverted. Returns false with an exception set. */
+bool read_stream(const Launcher *launcher, void **stream);
 
 /* These four need no GIL. `enter_context` makes it current, and says in `*pushed` what `leave_context` must undo. */
 int enter_context(void *context, bool *pushed);

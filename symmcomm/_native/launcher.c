@@ -12,21 +12,6 @@ enum {
     MAX_WORDS = SC_ARGUMENT_COUNT + 3 * SC_MAX_SEGMENTS,
 };
 
-/* Where a call ends. Its stream would not do for that: by the next call it may hold long work that is not ours. */
-typedef struct {
-    void *event, *stream;
-    uint64_t capture;
-} End;
-
-typedef struct {
-    PyObject_HEAD
-    void *context;
-    PyObject *current_stream; /* a function that returns its handle */
-    PyObject *graphs;         /* those that hold one of its calls */
-    int dependent_launch;
-    End last, last_captured; /* of the eager calls, and of those in graphs */
-} Launcher;
-
 /* One launch, as Python packs it: this head, the argument words, and then a word for each relocation. */
 typedef struct {
     void *function;
@@ -79,7 +64,7 @@ static int start_all(const GpuLaunches *launches, const uintptr_t *addresses, Wa
 /* Runs any `launches` after the last call, and makes their end the last call's. */
 static int extend(Launcher *self, const GpuLaunches *launches, const uintptr_t *addresses, WaitOptions options) {
     void *stream;
-    if (!read_stream(self->current_stream, &stream)) return RAISED;
+    if (!read_stream(self, &stream)) return RAISED;
     int error;
     /* A launch blocks while the device's queue is full, and the watchdog must be able to run then. */
     Py_BEGIN_ALLOW_THREADS
@@ -137,7 +122,7 @@ static PyObject *launcher_extend(Launcher *self, PyObject *Py_UNUSED(unused)) {
 
 static PyObject *launcher_capture(Launcher *self, PyObject *Py_UNUSED(unused)) {
     void *stream;
-    if (!read_stream(self->current_stream, &stream)) return NULL;
+    if (!read_stream(self, &stream)) return NULL;
     bool pushed = false;
     uint64_t capture = 0;
     int error = stream ? enter_context(self->context, &pushed) : 0;
@@ -162,10 +147,15 @@ static PyObject *launcher_release(Launcher *self, PyObject *Py_UNUSED(unused)) {
     if (self->last.event) driver.destroy_event(self->last.event);
     if (self->last_captured.event) driver.destroy_event(self->last_captured.event);
     self->last = self->last_captured = (End){0};
+    self->is_released = true;
+    for (Spares *each = self->spares; each < self->spares + Py_ARRAY_LENGTH(self->spares); ++each)
+        while (each->count) driver.destroy_event(each->handles[--each->count]);
     Py_RETURN_NONE;
 }
 
+/* It makes no call of the driver, since this may be a forked child. */
 static void launcher_free(Launcher *self) {
+    Py_XDECREF(self->error);
     Py_XDECREF(self->current_stream);
     Py_XDECREF(self->graphs);
     Py_TYPE(self)->tp_free(self);
@@ -173,13 +163,14 @@ static void launcher_free(Launcher *self) {
 
 static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     unsigned long long context;
-    PyObject *current_stream;
+    PyObject *current_stream, *error;
     int dependent_launch;
-    if (!PyArg_ParseTuple(args, "KOp", &context, &current_stream, &dependent_launch) || !open_driver()) return NULL;
+    if (!PyArg_ParseTuple(args, "KOOp", &context, &current_stream, &error, &dependent_launch) || !open_driver()) return NULL;
     Launcher *self = (Launcher *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->context = (void *)(uintptr_t)context;
     self->current_stream = Py_NewRef(current_stream);
+    self->error = Py_NewRef(error);
     self->dependent_launch = dependent_launch;
     if (!(self->graphs = PyObject_CallNoArgs((PyObject *)&GraphsType))) Py_CLEAR(self);
     return (PyObject *)self;
@@ -189,6 +180,8 @@ static PyMethodDef methods[] = {
     {"prepare", launcher_prepare, METH_VARARGS, NULL},
     {"run_on", (PyCFunction)launcher_run_on, METH_VARARGS, NULL},
     {"extend", (PyCFunction)launcher_extend, METH_NOARGS, NULL},
+    {"event", FASTCALL(launcher_event), NULL},
+    {"divert", FASTCALL(launcher_divert), NULL},
     {"capture", (PyCFunction)launcher_capture, METH_NOARGS, NULL},
     {"query", (PyCFunction)launcher_query, METH_VARARGS, NULL},
     {"release", (PyCFunction)launcher_release, METH_NOARGS, NULL},

@@ -29,7 +29,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "symmco
 PyMODINIT_FUNC PyInit__C(void) {
     PyObject *module = PyModule_Create(&definition);
     PyTypeObject *types[] = {&ArenaType, &BackendMethodType, &CallTableType, &ClockType, &CpuEngineType,
-                             &EventType, &EventsType, &GraphsType, &LauncherType, &LaunchesType};
+                             &EventType, &GraphsType, &LauncherType, &LaunchesType};
     for (size_t i = 0; module && i < Py_ARRAY_LENGTH(types); ++i)
         if (PyModule_AddType(module, types[i]) < 0) Py_CLEAR(module);
     if (module && (PyModule_AddFunctions(module, torch_functions) || PyModule_AddFunctions(module, cpu_functions) ||

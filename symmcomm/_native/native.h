@@ -26,6 +26,8 @@ typedef struct {
 bool read_tensor(PyObject *object, Tensor *tensor);
 /* Gives only its `device`. Returns false, with no exception, for anything but a plain tensor on a CPU or a GPU. */
 bool read_device(PyObject *object, int *device);
+/* Makes a new tensor like one that `read_tensor` takes. Returns NULL for any other, and then an exception may be set. */
+PyObject *new_like(PyObject *model);
 /* Whether C may take a call: it can read this torch, and nothing traces this thread. */
 bool is_eager(void);
 bool is_profiling(void);
@@ -42,12 +44,15 @@ typedef struct {
     uint8_t count;
     uint8_t shapes[MAX_SCHEMA_BUFFERS]; /* SC_SHAPE_* */
     uint8_t written[MAX_SCHEMA_BUFFERS];
+    int8_t like[MAX_SCHEMA_BUFFERS]; /* the buffer whose shape and dtype a new result has, or -1 */
 } Schema;
 
 typedef struct {
     int device, rank, world;
 } Member;
 
+/* Puts a new tensor into a list for each result that is None, if it is like an input. Returns false on an interrupt. */
+bool add_results(const Schema *schema, PyObject *list);
 /* Whether the objects are dense tensors that fit the schema and each other. Adds their dtypes and sizes to the key. */
 bool match_buffers(const Schema *schema, const Member *member, PyObject *const *objects, Py_ssize_t count,
                    Tensor *tensors, uint64_t *key);
@@ -95,7 +100,7 @@ uint64_t clock_read(void);
 _Atomic uint64_t *word_in(const Py_buffer *memory, Py_ssize_t offset);
 
 extern PyMethodDef arena_functions[], arrival_functions[], clock_functions[], cpu_functions[], torch_functions[];
-extern PyTypeObject ArenaType, BackendMethodType, CallTableType, ClockType, CpuEngineType, EventType, EventsType,
+extern PyTypeObject ArenaType, BackendMethodType, CallTableType, ClockType, CpuEngineType, EventType,
     GraphsType, LauncherType, LaunchesType;
 
 #endif

@@ -19,7 +19,7 @@ typedef int32_t (*Getter)(const void *tensor, void *value); /* returns 0 for suc
 
 static struct {
     bool on;
-    PyObject *tensor_type, *parameter_type;
+    PyObject *tensor_type, *parameter_type, *empty_like;
     PyObject *profiler, *enabled;    /* that module's variables, and the name of the one that says if it runs */
     unsigned long long tracing_keys; /* as the bits of a key set */
     void *library;
@@ -61,8 +61,8 @@ static PyObject *bind_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyTuple_GET_SIZE(args)) Py_RETURN_NONE;
     TensorObject *sample;
     unsigned long long implementation;
-    if (!PyArg_ParseTuple(args, "OKOKO!U", &sample, &implementation, &torch.parameter_type, &torch.tracing_keys,
-                          &PyDict_Type, &torch.profiler, &torch.enabled))
+    if (!PyArg_ParseTuple(args, "OKOOKO!U", &sample, &implementation, &torch.parameter_type, &torch.empty_like,
+                          &torch.tracing_keys, &PyDict_Type, &torch.profiler, &torch.enabled))
         return NULL;
     if ((uintptr_t)sample->implementation != implementation)
         return PyErr_Format(PyExc_RuntimeError, "its tensors have another layout");
@@ -117,6 +117,11 @@ static bool is_tracing(void) {
 }
 
 bool is_eager(void) { return torch.on && !is_tracing(); }
+
+PyObject *new_like(PyObject *model) {
+    Tensor found;
+    return is_eager() && read_tensor(model, &found) ? PyObject_CallOneArg(torch.empty_like, model) : NULL;
+}
 
 bool is_profiling(void) { return PyDict_GetItemWithError(torch.profiler, torch.enabled) == Py_True; }
 

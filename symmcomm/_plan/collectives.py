@@ -1,5 +1,6 @@
 """The collectives, one record each, and a call of one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,13 +49,17 @@ class Collective:
         return {buffer.name: index for index, buffer in enumerate(self.buffers)}
 
     @cached_property
-    def results(self) -> dict[int, tuple[Buffer, int, bool]]:
-        """Gives each result by position, with that of its `like`, and whether it has its shape and dtype."""
-        return {
-            index: (each, self.index[each.like], each.shape == self.buffers[0].shape and not each.dtype)
-            for index, each in enumerate(self.buffers)
-            if each.written and not self.batched
-        }
+    def results(self) -> dict[int, Buffer]:
+        """Gives each result by its position."""
+        return {index: each for index, each in enumerate(self.buffers) if each.written and not self.batched}
+
+    def model_for(self, result: Buffer, tensors: Sequence[Any]) -> Any:
+        """Returns the argument from which a new result is made."""
+        return tensors[0] if (like := tensors[self.index[result.like]]) is None else like
+
+    def is_like_an_input(self, buffer: Buffer) -> bool:
+        """Returns whether it is a result that has the shape and the dtype of its `like`."""
+        return buffer in self.results.values() and buffer.shape == self.buffers[0].shape and not buffer.dtype
 
     def pieces(self, name: str, world: int) -> int:
         """Returns how many ranks' pieces a buffer holds."""

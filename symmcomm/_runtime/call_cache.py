@@ -21,7 +21,7 @@ from .._plan.signature import is_digested, signature, spell_size
 
 BY_SIZE = 16  # added to a collective's code: only the buffers' sizes must fit, as in torch.distributed
 _CAPACITY = 4096
-_SCHEMA = struct.Struct("???B8s8s")
+_SCHEMA = struct.Struct("???B8s8s8s")
 
 
 def _schemas() -> bytes:
@@ -29,7 +29,8 @@ def _schemas() -> bytes:
     packed = bytearray(2 * BY_SIZE * _SCHEMA.size)
     for each, extra in itertools.product(COLLECTIVES.values(), (0, BY_SIZE)):
         shapes, written = bytes(b.shape for b in each.buffers), bytes(b.written for b in each.buffers)
-        fields = each.batched, extra, each.normalises, len(shapes), shapes, written
+        like = bytes(each.index[b.like] if each.is_like_an_input(b) else 0xFF for b in each.buffers)
+        fields = each.batched, extra, each.normalises, len(shapes), shapes, written, like
         _SCHEMA.pack_into(packed, (each.code + extra) * _SCHEMA.size, *fields)
     return bytes(packed)
 

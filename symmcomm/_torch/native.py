@@ -26,7 +26,8 @@ Options = tuple[tuple[Any, ...], bool, float | None]
 def _bind_and_test() -> None:
     whole = torch.zeros(4, 6, dtype=torch.complex64, device="cpu")
     rows = whole[1:3]
-    _C.bind_torch(whole, whole._cdata, torch.nn.Parameter, modes.TRACING.raw_repr(), *modes.PROFILER_FLAG)
+    state = modes.TRACING.raw_repr(), *modes.PROFILER_FLAG
+    _C.bind_torch(whole, whole._cdata, torch.nn.Parameter, torch.empty_like, *state)
     answers = [_C.read_tensor(each) for each in (rows, whole.T, whole.conj(), torch._neg_view(whole))]
     if answers != [(rows.dtype, rows.data_ptr(), rows.nbytes, 6, -1), None, None, None]:
         raise RuntimeError("C misreads its tensors")

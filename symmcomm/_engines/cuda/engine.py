@@ -71,13 +71,10 @@ class CudaEngine(KernelEngine):
                     Cause.OLD_GPU,
                 )
             dependent = self._arch >= _DEPENDENT_ARCH and call(cu.cuDriverGetVersion) >= _DEPENDENT_DRIVER
-            streams = driver.primary_context(self._index), stream_handles(self._index)
-            self._launcher = _C.Launcher(*streams, dependent)
+            context, streams = driver.primary_context(self._index), stream_handles(self._index)
+            self._launcher = launcher = _C.Launcher(context, streams, DriverError, dependent)
             self._own_stream = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self.capture = self._launcher.capture  # type: ignore[method-assign]
-        plain, timed = self._events = [_C.Events(*streams, DriverError, flag) for flag in (False, True)]
-        self.event, self.divert = plain.record, plain.divert  # type: ignore[method-assign]
-        self.timed_event = timed.record  # type: ignore[method-assign]
+        self.capture, self.event, self.divert = launcher.capture, launcher.event, launcher.divert  # type: ignore[method-assign]
         self._workspace: Workspace | None = None
         self._control: mmap | None = None
         self._clock: _C.Clock | None = None
@@ -314,8 +311,6 @@ class CudaEngine(KernelEngine):
         if not in_background(free, _POISON_S):
             log.info("rank %d: its workspace is freed once the GPU's other kernels end", self._rank)
         self._launcher.release()
-        for events in self._events:
-            events.release()
         self.forget()  # after a failed set-up nothing else does, and a traceback may hold this engine
 
     def forget(self) -> None:

@@ -124,10 +124,8 @@ class Backend(distributed.Backend):
         comm = self.communicator_on(device)
         op, tensors, executor = how[0], flatten(buffers), comm._executor
         has_integers = not all(each.is_floating_point() or each.is_complex() for each in tensors)
-        if has_integers and op in ("avg", dist.ReduceOp.AVG):
-            return self._forward(
-                method, arguments, "the kernels take no average of integers"
-            )  # but NCCL does
+        if has_integers and op in ("avg", dist.ReduceOp.AVG):  # which NCCL takes
+            return self._forward(method, arguments, "the kernels take no average of integers")
         if all(map(has_plain_memory, tensors)):
             return comm._submit(collective, how, async_op, *buffers, by_size=True, timeout=timeout)
         if collective.reduces:

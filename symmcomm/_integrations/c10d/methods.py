@@ -36,7 +36,7 @@ class Method(_C.BackendMethod):
             return self.run(*call)
         return _profiled(self._collective.name, _device_of(call) == _CPU, lambda: self.run(*call))
 
-    def finish(self, done: Any, options: Options, call: tuple[Any, ...]) -> Any:
+    def finish(self, done: Any, buffers: tuple[Any, ...], options: Options, call: tuple[Any, ...]) -> Any:
         """Hands out what the table has `done`, or makes a call that it has declined."""
         backend = call[0]
         if done:
@@ -44,16 +44,9 @@ class Method(_C.BackendMethod):
         native = self._name, call[1:]
         if self._in_place and len(call[1]) != 1:
             return backend._hand_out(backend._forward(*native))
-        buffers = self._buffers_in(*call[1:-1])
         return backend._hand_out(
             backend._start(_device_of(call), self._collective, buffers, *options, native)
         )
-
-    def _buffers_in(self, first: Any = (), second: Any = None) -> tuple[Any, ...]:
-        """Takes one list of tensors, or an output and an input. Those may be in lists of one item."""
-        if second is None:
-            return (*first, *first) if self._in_place else tuple(first)
-        return (*second, *first) if type(first) is list else (second, first)
 
 
 def _read_with_root(options: Any) -> Options:

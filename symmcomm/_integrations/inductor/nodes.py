@@ -21,8 +21,8 @@ def _fake_results(text: str, inputs: Sequence[Any]) -> list[Tensor]:
     described = Description.parse(text)
     collective = COLLECTIVES[described.collective]
     tensors, results = described.arrange(inputs, [None] * len(collective.results)), []
-    for buffer, like, _ in collective.results.values():
-        model: Any = tensors[0] if tensors[like] is None else tensors[like]
+    for buffer in collective.results.values():
+        model: Any = collective.model_for(buffer, tensors)
         shape = list(model.shape)
         if buffer.shape == SHAPE_WHOLE:
             shape[:1] = [(shape or [1])[0] * described.world]
