@@ -40,7 +40,7 @@ bool add_results(const Schema *schema, PyObject *list) {
         PyObject *result = new_like(model == Py_None ? PyList_GET_ITEM(list, 0) : model);
         if (result) PyList_SetItem(list, i, result);
         else if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
-        else PyErr_Clear(); /* Python tries again, and tells the peers if it fails */
+        else return PyErr_Clear(), true; /* Python tries again, and tells the peers if it fails */
     }
     return true;
 }
@@ -59,7 +59,7 @@ bool match_buffers(const Schema *schema, const Member *member, PyObject *const *
     if (schema->batched ? count > MAX_BUFFERS : count != schema->count) return false;
     for (Py_ssize_t i = 0; i < count; ++i) {
         if (i && objects[i] == objects[0]) tensors[i] = tensors[0];
-        else if (schema->mixed && i > 1 && objects[i] == Py_None) tensors[i] = (Tensor){.dtype = Py_None};
+        else if (schema->mixed && i && !schema->written[i] && objects[i] == Py_None) tensors[i] = (Tensor){.dtype = Py_None};
         else if (!read_tensor(objects[i], &tensors[i]) || tensors[i].device != member->device) return false;
         /* torch has one object for each dtype. */
         if (!i || schema->mixed) *key = add_to_key(*key, (double)(uintptr_t)tensors[i].dtype);

@@ -74,7 +74,8 @@ def test_having_no_gpu_is_not_broken(start):
     text = " ".join(start("doctor").wait().out.split())
     assert "the CPU engine serves" in text and "passed on 2 ranks" in text and "larger two_shot/cpu" in text
     assert f"({_C.vector_paths()[0]})" in text and "Multicast off: only GPUs have it" in text
-    assert "CPU engine measured between the ranks" in text and f"larger {SAFE}" in text
+    assert "CPU engine measured between the ranks" in text
+    assert f"larger {SAFE.path}, its own copies, 4 streams, chunks of 32 KiB for each rank" in text
 
 
 def test_having_no_gpu_is_broken_if_one_was_asked_for(start):

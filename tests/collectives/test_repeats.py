@@ -1,5 +1,6 @@
 """A call that has been made before is found in the C table, and Python plans nothing for it."""
 
+import itertools
 import sys
 from collections import Counter
 
@@ -91,6 +92,22 @@ def repeat_each(rank):
 
 def test_repeated_calls_of_every_kind_run_no_python_planning(fresh, kind):
     fresh(kind, 2).run(repeat_each)
+
+
+def new_results(rank):
+    comm, weight = rank.shared(), torch.ones(8, dtype=torch.bfloat16, device=rank.device)
+    dense = torch.arange(64.0, device=rank.device).view(8, 8)
+    for rows, residual in itertools.product((dense.bfloat16(), dense.bfloat16().T), (None, dense, dense.T)):
+        given = torch.empty_like(rows), torch.empty_like(rows if residual is None else residual)
+        comm.all_reduce_rmsnorm(rows, residual, weight, 1e-5, out=given[0], residual_out=given[1])
+        first, second = (comm.all_reduce_rmsnorm(rows, residual, weight, 1e-5) for _ in range(2))
+        for result, expected in zip((*first, *second), given * 2, strict=True):
+            assert result.is_contiguous() and result.dtype == expected.dtype and torch.equal(result, expected)
+        assert len({each.data_ptr() for each in (*first, *second, rows, dense)}) == 6
+
+
+def test_a_repeated_norms_results_are_new_and_dense(pool, kind):
+    pool(kind, 2).run(new_results)
 
 
 def many_sizes(rank, rare):

@@ -2,7 +2,8 @@
  *
  * Usage: reduce_filter [PATH [hostile]]; `hostile` sets the worst floating-point mode. It prints its path on stderr.
  * Input: any number of a `request`, one buffer per rank and, for a norm, its residual and its weight.
- * Output for each: the target and its copy, or the norm's result, new residual and any scales. */
+ * Output for each: the target and its copy, or the norm's result, new residual and any scales. The whole lines of
+ * two ranks' reduction follow once more, from the loop that also relays, and then the first and the second input. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,6 +60,19 @@ static void reduce(const request *asked, sc_call call, const char **inputs) {
     give(copy, asked->bytes);
 }
 
+/* The copy takes the place of an input, as it does in a mailbox. */
+static void relay(size_t bytes, sc_call call, const char **inputs) {
+    char *target = malloc(bytes + 1), *copy = memcpy(malloc(bytes + 1), inputs[1], bytes);
+    sc_relay copies = {malloc(bytes + 1), memcpy(malloc(bytes + 1), inputs[0], bytes), inputs[1]};
+    set_mode(mode);
+    sc_reduce_and_relay(&call, (const char *[]){inputs[0], copy}, bytes, target, copy, copies);
+    check_mode();
+    give(target, bytes);
+    give(copy, bytes);
+    give(copies.to, bytes);
+    give(copies.through, bytes);
+}
+
 static void normalise(const request *asked, sc_call call, const char **inputs) {
     size_t size = element_bytes(call.dtype), count = asked->bytes / size;
     size_t residual_bytes = count * (asked->wide_residual ? 4 : size), out_bytes = asked->quantises ? count : asked->bytes;
@@ -105,6 +119,7 @@ int main(int argc, char **argv) {
         tuning.streams = 1 << asked.world % 3;
         sc_call call = {.dtype = (int)asked.dtype, .op = (int)asked.op, .tuning = tuning};
         (asked.hidden ? normalise : reduce)(&asked, call, inputs);
+        if (!asked.hidden && asked.world == 2) relay(asked.bytes / LINE_BYTES * LINE_BYTES, call, inputs);
         free(memory);
     }
     return 0;

@@ -39,7 +39,11 @@ def reductions():
         batches += [reference.random_bits(rng, dtype, 2 + count % 2, count) for count in range(1, 140)]
         batches.append(reference.random_bits(rng, dtype, 64, 1001))
         for inputs in batches:
-            yield request(dtype, op, inputs), [(dtype, reference.reduce(dtype, op, inputs))] * 2
+            answers = [reference.reduce(dtype, op, inputs)] * 2
+            if len(inputs) == 2:
+                in_whole_lines = inputs[0].nbytes // 64 * 64 // inputs.itemsize
+                answers += [each[:in_whole_lines] for each in (*answers, *inputs)]
+            yield request(dtype, op, inputs), [(dtype, each) for each in answers]
 
 
 def norm_problem(types, inputs, residual, weight, scale, span, options, has_residual=True):

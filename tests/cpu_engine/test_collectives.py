@@ -79,6 +79,16 @@ def test_no_tuning_changes_a_result_even_from_call_to_call(library, world, stem)
             check(ranks, rng, stem, dtype, "SUM", count, count % 2, tuning=tuning)
 
 
+@pytest.mark.parametrize("slot_bytes", [64, 192])
+def test_two_ranks_relay_every_dtype_and_op(library, slot_bytes):
+    rng = np.random.default_rng(slot_bytes)
+    paths = itertools.takewhile(library.sc_supported_path, itertools.count())
+    with Ranks(library, 2) as ranks:
+        for path, (dtype, op), in_place in itertools.product(paths, reference.CASES, (False, True)):
+            count = 5 * slot_bytes + 7  # five chunks or more, and a short one
+            check(ranks, rng, "two_shot", dtype, op, count, in_place, tuning=(path, slot_bytes, 4, False))
+
+
 @pytest.mark.parametrize("stem", ["one_shot", "two_shot"])
 def test_every_small_size(library, stem):
     rng = np.random.default_rng(0)

@@ -74,6 +74,21 @@ def test_any_mix_of_heap_and_plain_tensors_and_views(pool, kind, kernels, world)
     pool(kind, world).run(mixed, kernels)
 
 
+def many_chunks(rank):
+    comm, dice = barrier_kernels(rank, "auto"), random.Random(rank.rank)
+    for seed, in_heap in enumerate(itertools.product(itertools.product((False, True), repeat=2), repeat=2)):
+        tensors = inputs(2, 150_001, torch.float32, seed)
+        source, source_kept = placed(comm, dice, tensors[rank.rank], in_heap[rank.rank][0])
+        target, target_kept = placed(comm, dice, torch.zeros_like(source), in_heap[rank.rank][1])
+        assert_same_bits(comm.all_reduce(source, out=target), reduce(tensors), str(in_heap))
+        assert_same_bits(source, tensors[rank.rank])
+        assert source_kept() and target_kept()
+
+
+def test_a_rank_that_relays_serves_a_peer_with_any_buffers_in_its_heap(pool):
+    pool("cpu", 2).run(many_chunks)
+
+
 def staging_memory(comm):
     engine = comm._executor.engine
     if comm.device.type == "cpu":
