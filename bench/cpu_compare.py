@@ -8,9 +8,11 @@ Peers are installed into .venv-peers/ on first use. It fails if a target is miss
 import argparse
 import contextlib
 import itertools
+import random
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from cpu_peers import launch, report
@@ -77,18 +79,18 @@ def compare(
 ) -> report.Results:
     """Removes from `groups` each library that fails."""
     samples: dict[tuple[str, report.Case, int], list[float]] = defaultdict(list)
-    cases = [
-        (name, case)
-        for case in map(
-            report.Case._make, itertools.product(options.collectives, options.loops, options.dtypes)
-        )
-        for name, group in groups.items()
-        if case.dtype in group.dtypes and case.collective in group.collectives
-    ]
+    cases = [*map(report.Case._make, itertools.product(options.collectives, options.loops, options.dtypes))]
+
+    def turns() -> Iterator[tuple[str, report.Case]]:
+        """Draws a new order, since a library that always came first would pay for the case before."""
+        for case in cases:
+            for name, group in random.sample(list(groups.items()), len(groups)):
+                if case.dtype in group.dtypes and case.collective in group.collectives:
+                    yield name, case
+
     # Two rounds that are not counted find how many calls fill a sample.
-    for _, size, (name, case) in itertools.product(range(2 + options.rounds), options.sizes, cases):
-        if name not in groups:
-            continue
+    sizes = options.sizes * (2 + options.rounds)
+    for size, (name, case) in ((size, turn) for size in sizes for turn in turns()):
         earlier = samples[name, case, size]
         calls = max(MIN_CALLS, int(SAMPLE_S / statistics.median_low(earlier or [SAMPLE_S])))
         calls = min(calls, COLD_CALLS) if case.loop == "cold" else calls
@@ -97,16 +99,16 @@ def compare(
         except launch.UnavailableError as error:
             remarks.append(f"{launch.RECIPES[name].title} {error}.")
             del groups[name]
-    medians = {
-        (name, case): [statistics.median(samples[name, case, size][2:]) * 1e6 for size in options.sizes]
-        for name, case in cases
-        if name in groups
+    counted = {
+        (name, case): [[each * 1e6 for each in samples[name, case, size][2:]] for size in options.sizes]
+        for case, name in itertools.product(cases, groups)
+        if (name, case, options.sizes[0]) in samples
     }
     loads = {
         name: max(group.ask("wait", 1.0)) for name, group in groups.items() if name not in ("copy", "heap")
     }
     versions = {name: group.version for name, group in groups.items()}
-    return report.Results(options.ranks, options.sizes, versions, medians, loads, remarks)
+    return report.Results(options.ranks, options.sizes, versions, counted, loads, remarks)
 
 
 def start_and_compare(options: argparse.Namespace) -> report.Results:

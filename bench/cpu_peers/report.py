@@ -1,10 +1,12 @@
-"""Turns a comparison's medians into Markdown and a plot."""
+"""Turns a comparison's samples into Markdown and a plot."""
 
+import operator
 import os
 import platform
 import re
 import statistics
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,31 +27,32 @@ class Case(NamedTuple):
         return f"{self.collective}, {self.dtype}, {LOOPS[self.loop]}"
 
 
+Samples = list[list[float]]  # microseconds, by size and then by round
+
+
 @dataclass(frozen=True)
 class Results:
     world: int
     sizes: list[int]
     versions: dict[str, str]
-    microseconds: dict[tuple[str, Case], list[float]]  # by library and case, one per size
+    microseconds: dict[tuple[str, Case], Samples]  # by library and case
     waiting_load: dict[str, float]
     remarks: list[str]
 
 
 def merge(runs: list[Results]) -> Results:
-    """Takes the median of the runs, for the libraries that got through all of them."""
+    """Joins the runs' rounds, for the libraries that got through all of them."""
     last = runs[-1]
     versions = {
         name: each for name, each in last.versions.items() if all(name in run.versions for run in runs)
     }
-    medians = {
-        key: [
-            statistics.median(column) for column in zip(*(run.microseconds[key] for run in runs), strict=True)
-        ]
+    joined = {
+        key: [[*chain(*rounds)] for rounds in zip(*(run.microseconds[key] for run in runs), strict=True)]
         for key in last.microseconds
         if key[0] in versions
     }
     remarks = list(dict.fromkeys(remark for run in runs for remark in run.remarks))
-    return replace(last, versions=versions, microseconds=medians, remarks=remarks)
+    return replace(last, versions=versions, microseconds=joined, remarks=remarks)
 
 
 def size_name(size: int) -> str:
@@ -65,8 +68,20 @@ def row(label: str, cells: list[str]) -> str:
     return f"| {' | '.join([label, *cells])} |"
 
 
-def ratio_row(label: str, above: list[float], below: list[float]) -> str:
-    ratios = [a / b for a, b in zip(above, below, strict=True)]
+def medians(samples: Samples) -> list[float]:
+    return list(map(statistics.median, samples))
+
+
+def paired_ratios(above: Samples, below: Samples) -> list[float]:
+    """Returns the median of the rounds' own ratios, for each size.
+
+    A host that moves the cores about changes all times twofold. Two medians might then come from different
+    places, while one round's samples are taken within moments.
+    """
+    return medians([list(map(operator.truediv, *rounds)) for rounds in zip(above, below, strict=True)])
+
+
+def ratio_row(label: str, ratios: list[float]) -> str:
     label = f"**{label}** (geometric mean {statistics.geometric_mean(ratios):.2f})"
     return row(label, [f"{ratio:.2f}" for ratio in ratios])
 
@@ -75,11 +90,12 @@ def _is_peer(name: str) -> bool:
     return name not in ("symmcomm", "heap", "copy") and not RECIPES[name].revision
 
 
-def _fastest_peer(times: dict[str, list[float]]) -> list[float]:
-    return [min(column) for column in zip(*(times[name] for name in filter(_is_peer, times)), strict=True)]
+def _over_fastest_peer(times: dict[str, Samples], ours: str) -> list[float]:
+    by_peer = (paired_ratios(times[name], times[ours]) for name in filter(_is_peer, times))
+    return [min(column) for column in zip(*by_peer, strict=True)]
 
 
-def _times(results: Results, case: Case) -> dict[str, list[float]]:
+def _times(results: Results, case: Case) -> dict[str, Samples]:
     return {name: times for (name, kind), times in results.microseconds.items() if kind == case}
 
 
@@ -88,13 +104,13 @@ def verdicts(results: Results) -> dict[str, bool]:
     found = {}
     for loop, (on_average, everywhere) in TARGETS.items():
         times = _times(results, Case("all_reduce", loop, "float32"))
-        if "symmcomm" not in times:
+        if not (ours := times.get("symmcomm")):
             continue
-        rivals = {RECIPES[name].title: (times[name], 1.0, 1.0) for name in times if RECIPES[name].revision}
-        if fastest := _fastest_peer(times):
+        releases = (name for name in times if RECIPES[name].revision)
+        rivals = {RECIPES[name].title: (paired_ratios(times[name], ours), 1.0, 1.0) for name in releases}
+        if fastest := _over_fastest_peer(times, "symmcomm"):
             rivals["the fastest peer"] = fastest, on_average, everywhere
-        for title, (theirs, mean_limit, limit) in rivals.items():
-            ratios = [a / b for a, b in zip(theirs, times["symmcomm"], strict=True)]
+        for title, (ratios, mean_limit, limit) in rivals.items():
             mean, least = statistics.geometric_mean(ratios), min(ratios)
             words = f"{LOOPS[loop].capitalize()}, {title} takes {mean:.2f} times as long on average"
             words += f" (target {mean_limit}), and at least {least:.2f} times ({limit})"
@@ -109,11 +125,11 @@ def table(results: Results, case: Case) -> list[str]:
         "|---" + "|--:" * len(results.sizes) + "|",
     ]
     for name, values in times.items():
-        cells = [f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}" for value in values]
+        cells = [f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}" for value in medians(values)]
         lines.append(row(f"{RECIPES[name].title} ({results.versions[name]})", cells))
-    if fastest := _fastest_peer(times):
-        ours = [name for name in ("symmcomm", "heap") if name in times]
-        lines += [ratio_row(f"fastest peer / {RECIPES[name].title}", fastest, times[name]) for name in ours]
+    for name in ("symmcomm", "heap"):
+        if name in times and (ratios := _over_fastest_peer(times, name)):
+            lines.append(ratio_row(f"fastest peer / {RECIPES[name].title}", ratios))
     return lines
 
 
@@ -135,7 +151,8 @@ def plot(results: Results, path: Path) -> None:
     case = next(iter(results.microseconds))[1]
     for (name, kind), values in results.microseconds.items():
         if kind == case:
-            axes.loglog(results.sizes, values, marker=".", label=RECIPES[name].title, **styles.get(name, {}))
+            style = styles.get(name, {})
+            axes.loglog(results.sizes, medians(values), marker=".", label=RECIPES[name].title, **style)
     axes.set_xticks(results.sizes, [size_name(size) for size in results.sizes])
     axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:,g}")
