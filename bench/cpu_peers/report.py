@@ -145,7 +145,7 @@ def markdown(results: Results) -> str:
 def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
     axes = figure.subplots()
     styles = {"symmcomm": {"color": "black", "linewidth": 2.5}, "copy": {"color": "grey", "linestyle": ":"}}
     case = next(iter(results.microseconds))[1]
@@ -159,5 +159,5 @@ def plot(results: Results, path: Path) -> None:
     axes.set(xlabel="message size", ylabel="microseconds per call (lower is better)")
     axes.set_title(f"{case}, from Python\n{results.world} ranks on {hardware()}")
     axes.grid(alpha=0.3)
-    axes.legend(frameon=False, loc="lower right")
+    figure.legend(frameon=False, loc="outside right center")
     figure.savefig(path, dpi=110)
